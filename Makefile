@@ -1,0 +1,68 @@
+# Sources are found by folder. A folder with rules of its own keeps them in a build.mk.
+BUILD ?= build
+DEPS ?= $(CURDIR)/.deps
+VERSION := 0.1.0
+SONAME := libspillfs.so.0
+PYTHON := $(DEPS)/venv/bin/python
+
+# FUSE=system builds against the system's libfuse even where .deps has a newer one.
+FUSE_PREFIX := $(if $(filter system,$(FUSE)),,$(realpath $(DEPS)/fuse))
+ifneq ($(FUSE_PREFIX),)
+FUSE_CFLAGS := -isystem $(FUSE_PREFIX)/include/fuse3
+FUSE_LIBS := $(FUSE_PREFIX)/lib/libfuse3.so -Wl,-rpath,$(FUSE_PREFIX)/lib
+else
+FUSE_CFLAGS := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags fuse3))
+FUSE_LIBS := $(shell pkg-config --libs fuse3)
+endif
+
+CFLAGS ?= -O2 -g
+override CPPFLAGS += -I. -Ifs/client/include -D_GNU_SOURCE -DSPILLFS_VERSION='"$(VERSION)"'
+override CFLAGS += -std=gnu11 -Wall -Wextra -Werror -fPIC -fvisibility=hidden -pthread
+
+sources = $(sort $(shell find $(1) -name '*.c' 2>/dev/null))
+objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
+
+LIBRARY_OBJECTS := $(call objects,$(call sources,gpu fs/common fs/client fs/lore))
+DAEMON_OBJECTS := $(call objects,$(call sources,meta tiers fs/mount))
+CLI_OBJECTS := $(call objects,$(call sources,fs/cli))
+LIBRARY_LIBS := -lzstd -llz4 -lxxhash -ljansson -ldl -lm
+DAEMON_LIBS := -llmdb $(FUSE_LIBS)
+
+# Each tests/**/test_*.c is a cmocka program that may call any internal function.
+TEST_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(shell find tests -name 'test_*.c'))
+
+.DEFAULT_GOAL := all
+include $(shell find meta tiers gpu fs tests scripts -name build.mk 2>/dev/null)
+
+.PHONY: all test-programs clean
+all: $(BUILD)/bin/spillfs $(BUILD)/lib/libspillfs.so
+test-programs: all $(TEST_PROGRAMS)
+
+$(BUILD)/obj/fs/mount/%.o: override CPPFLAGS += $(FUSE_CFLAGS)
+$(BUILD)/obj/%.o: %.c
+	@mkdir -p $(@D)
+	$(CC) $(CPPFLAGS) $(CFLAGS) -MMD -MP -c $< -o $@
+
+$(BUILD)/bin/spillfs: $(CLI_OBJECTS) $(DAEMON_OBJECTS) $(LIBRARY_OBJECTS)
+	@mkdir -p $(@D)
+	$(CC) $(CFLAGS) $(LDFLAGS) $^ -o $@ $(DAEMON_LIBS) $(LIBRARY_LIBS)
+
+$(BUILD)/lib/$(SONAME): $(LIBRARY_OBJECTS)
+	@mkdir -p $(@D)
+	$(CC) $(CFLAGS) $(LDFLAGS) -shared -Wl,-soname,$(SONAME) $^ -o $@ $(LIBRARY_LIBS)
+
+$(BUILD)/lib/libspillfs.so: $(BUILD)/lib/$(SONAME)
+	ln -sf $(SONAME) $@
+
+$(BUILD)/internal.a: $(DAEMON_OBJECTS) $(LIBRARY_OBJECTS)
+	rm -f $@ && $(AR) qcsT $@ $^
+
+$(BUILD)/tests/%: $(BUILD)/obj/tests/%.o $(BUILD)/internal.a
+	@mkdir -p $(@D)
+	$(CC) $(CFLAGS) $(LDFLAGS) $^ -o $@ -lcmocka $(DAEMON_LIBS) $(LIBRARY_LIBS)
+
+clean:
+	rm -rf $(BUILD)
+
+.SECONDARY:
+-include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -1,0 +1,54 @@
+#include "fs/cli/cli.h"
+
+#include <getopt.h>
+#include <stdarg.h>
+#include <string.h>
+
+void cli_put_text(const char *text, FILE *stream)
+{
+    for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
+        if (at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0) /* a C1 control in UTF-8 */
+            fprintf(stream, "\\u%04x", *++at);
+        else if (*at < 0x20 || *at == 0x7f)
+            fprintf(stream, "\\x%02x", *at);
+        else
+            fputc(*at, stream);
+    }
+}
+
+static void report(const char *format, va_list arguments)
+{
+    char line[8192];
+    vsnprintf(line, sizeof line, format, arguments);
+    fputs("spillfs: ", stderr);
+    cli_put_text(line, stderr);
+    fputc('\n', stderr);
+}
+
+int cli_fail(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    report(format, arguments);
+    va_end(arguments);
+    return EXIT_FAILED;
+}
+
+int cli_usage(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    report(format, arguments);
+    va_end(arguments);
+    return EXIT_USAGE;
+}
+
+int cli_bad_option(int result, char **argv)
+{
+    const char *option = argv[optind - 1];
+    if (result == ':')
+        return cli_usage("%s needs a value; see 'spillfs %s --help'", option, argv[0]);
+    if (optopt && strncmp(option, "--", 2) != 0)
+        return cli_usage("unknown option '-%c'; see 'spillfs %s --help'", optopt, argv[0]);
+    return cli_usage("unknown option '%s'; see 'spillfs %s --help'", option, argv[0]);
+}

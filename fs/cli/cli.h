@@ -1,0 +1,35 @@
+/* What the subcommands share. Each takes its own name as argv[0] and returns the exit status. */
+#pragma once
+
+#include <stdio.h>
+
+enum {
+    EXIT_DONE = 0,
+    EXIT_FAILED = 1,
+    EXIT_USAGE = 2,
+};
+
+/* Print `spillfs: MESSAGE` as one line on stderr, and return EXIT_FAILED or EXIT_USAGE. */
+int cli_fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+int cli_usage(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* For getopt_long's '?' and ':', with an option string that starts with ':'. Returns EXIT_USAGE. */
+int cli_bad_option(int result, char **argv);
+
+/* Writes users' text with control characters escaped, so that it cannot drive a terminal. */
+void cli_put_text(const char *text, FILE *stream);
+
+int command_mount(int argc, char **argv);
+int command_umount(int argc, char **argv);
+int command_check(int argc, char **argv);
+int command_status(int argc, char **argv);
+int command_top(int argc, char **argv);
+int command_ls(int argc, char **argv);
+int command_move(int argc, char **argv);
+int command_doctor(int argc, char **argv);
+int command_agg(int argc, char **argv);
+int command_qr(int argc, char **argv);
+int command_lq(int argc, char **argv);
+int command_ormqr(int argc, char **argv);
+int command_lstsq(int argc, char **argv);
+int command_lore(int argc, char **argv);
