@@ -33,6 +33,7 @@ TEST_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(shell find tests -name 'test_*.c'))
 
 .DEFAULT_GOAL := all
 include $(shell find meta tiers gpu fs tests scripts -name build.mk 2>/dev/null)
+include scripts/lint.mk
 
 .PHONY: all test-programs clean
 all: $(BUILD)/bin/spillfs $(BUILD)/lib/libspillfs.so

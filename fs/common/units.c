@@ -58,7 +58,7 @@ int parse_duration(const char *text, uint64_t *nanoseconds)
     static const struct {
         const char *name;
         long double nanoseconds;
-    } units[] = {{"", 1e9},   {"us", 1e3},   {"ms", 1e6},   {"s", 1e9},
+    } units[] = {{"", 1e9},   {"us", 1e3},   {"ms", 1e6},  {"s", 1e9},
                  {"m", 60e9}, {"min", 60e9}, {"h", 3600e9}};
     long double value;
     const char *unit = parse_decimal(text, &value);
