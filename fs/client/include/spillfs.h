@@ -1,0 +1,151 @@
+/*
+ * libspillfs: locked, zero-copy views of the buffers (files) on a spillfs mount.
+ *
+ * Errors    A function that returns int gives 0 or a negative errno, and spillfs_error() then has
+ *           a line for the user. Once the daemon is gone, requests fail with -ENOTCONN; what is
+ *           already mapped stays valid until it is released.
+ * Threads   Every function is thread-safe, and any thread may release any view.
+ * fork      The child may use the library and the buffers that it inherits. It inherits no view:
+ *           their memory is not mapped there, and releasing one only frees the handle.
+ * Growth    A structure that starts with `struct_size` may gain fields. Zero it, then set that
+ *           field to its sizeof; zero is always the default.
+ */
+#ifndef SPILLFS_H
+#define SPILLFS_H
+
+#include <errno.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define SPILLFS_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define SPILLFS_RETRY (-EAGAIN)          /* no room now: release what you hold and try again */
+#define SPILLFS_SPLIT_AND_RETRY (-E2BIG) /* it can never fit: ask for less */
+
+/* A view pins, and is charged for, every chunk that it touches. */
+#define SPILLFS_CHUNK_BYTES (UINT64_C(2) << 20)
+
+enum spillfs_tier {
+    SPILLFS_HOST = 0,
+    SPILLFS_DEVICE = 1,
+};
+
+SPILLFS_API const char *spillfs_version(void);
+
+/* Why this thread's last failed call failed. Never NULL; valid until its next call. */
+SPILLFS_API const char *spillfs_error(void);
+
+/* Buffers */
+
+struct spillfs_buffer;
+
+#define SPILLFS_READ 0U
+#define SPILLFS_WRITE 1U /* and read */
+
+/* Makes a file of zeros, which takes no memory yet. -EEXIST rather than replace one. */
+SPILLFS_API int spillfs_create(const char *path, uint64_t size);
+
+/* The same without a name, on the mount of `directory` (NULL: $SPILLFS_MOUNT), open to write. */
+SPILLFS_API int spillfs_create_temporary(const char *directory, uint64_t size,
+                                         struct spillfs_buffer **out);
+
+/*
+ * Opens a file for views. The handle follows the file through rename and unlink.
+ * -EACCES wherever open(2) would say so; -ENOTSUP outside a spillfs mount.
+ */
+SPILLFS_API int spillfs_open(const char *path, unsigned access, struct spillfs_buffer **out);
+
+/* Views of the buffer stay valid. NULL is ignored. */
+SPILLFS_API void spillfs_close(struct spillfs_buffer *buffer);
+
+SPILLFS_API int spillfs_size(const struct spillfs_buffer *buffer, uint64_t *size);
+
+/* The buffer of lowest priority spills first. */
+SPILLFS_API int spillfs_set_priority(const struct spillfs_buffer *buffer, int64_t priority);
+
+/* The most that views and workspaces can hold together on the mount of `path` (NULL as above). */
+SPILLFS_API int spillfs_budget(const char *path, enum spillfs_tier tier, uint64_t *bytes);
+
+/* Views */
+
+#define SPILLFS_TO_END UINT64_MAX
+#define SPILLFS_MAX_RANGES 1024 /* in one request */
+
+struct spillfs_range {
+    struct spillfs_buffer *buffer;
+    uint64_t offset, length; /* any alignment, inside the buffer; or SPILLFS_TO_END */
+    uint32_t access;         /* SPILLFS_READ or SPILLFS_WRITE */
+    uint32_t reserved;       /* 0 */
+};
+
+#define SPILLFS_NO_WAIT INT64_C(-1)
+#define SPILLFS_FOREVER INT64_MAX
+
+struct spillfs_options {
+    uint32_t struct_size;
+    uint32_t tier;      /* enum spillfs_tier */
+    int64_t timeout_ms; /* for locks and room. 0: the mount's --wait; or one of the two above */
+    int64_t priority;   /* of tasks that block each other, the lowest gets SPILLFS_RETRY */
+    uint64_t task;      /* who holds the views: any number below 2^63, or 0 for this thread */
+};
+
+struct spillfs_view;
+
+/*
+ * Grants `views[i]` for every `ranges[i]`, or none. All must be on one mount. `options` may be
+ * NULL.
+ *
+ * Where ranges overlap, readers share and a writer excludes every other task, in any process.
+ * A task never conflicts with itself, so acquisitions nest.
+ *
+ *   SPILLFS_RETRY            this task holds views or workspaces, and everyone that it waits for
+ *                            is waiting too. A task that holds nothing never gets this.
+ *   SPILLFS_SPLIT_AND_RETRY  the ranges exceed the tier's budget
+ *   -ETIMEDOUT, -ENODEV (no GPU), -EACCES, -ERANGE (past the end), -EIO (damaged), -ENOTCONN
+ */
+SPILLFS_API int spillfs_acquire(const struct spillfs_range *ranges, size_t count,
+                                const struct spillfs_options *options, struct spillfs_view **views);
+
+/* The byte at the range's offset: a device pointer for SPILLFS_DEVICE. NULL if it is empty. */
+SPILLFS_API void *spillfs_view_data(const struct spillfs_view *view);
+SPILLFS_API uint64_t spillfs_view_size(const struct spillfs_view *view);
+
+/*
+ * Ends the view and frees its handle, whatever it returns. A device view ends after the work
+ * queued on `stream`, a CUstream or cudaStream_t; with NULL, after all of this process's work.
+ * -ENOTCONN if the daemon died meanwhile. A NULL view is ignored.
+ */
+SPILLFS_API int spillfs_release(struct spillfs_view *view, void *stream);
+
+/* Starts to bring a range into a tier, if there is room, and returns at once. Pins nothing. */
+SPILLFS_API int spillfs_prefetch(const struct spillfs_range *range, enum spillfs_tier tier);
+
+/*
+ * Covers the items [0, count) with calls to `work`, in order. A call that returns SPILLFS_RETRY is
+ * repeated; one that returns SPILLFS_SPLIT_AND_RETRY is replaced by calls on half as many items.
+ * `work` must release what it acquired before it returns. Gives the first other error,
+ * SPILLFS_SPLIT_AND_RETRY if a single item does not fit, or SPILLFS_RETRY if retrying cannot help.
+ */
+SPILLFS_API int spillfs_with_retry(uint64_t count,
+                                   int (*work)(void *context, uint64_t first, uint64_t count),
+                                   void *context);
+
+#ifdef __cplusplus
+}
+#endif
+
+#if __has_include("spillfs/agg.h")
+#include "spillfs/agg.h"
+#endif
+#if __has_include("spillfs/lore.h")
+#include "spillfs/lore.h"
+#endif
+#if __has_include("spillfs/qr.h")
+#include "spillfs/qr.h"
+#endif
+
+#endif
