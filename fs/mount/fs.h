@@ -1,0 +1,104 @@
+/*
+ * The mounted filesystem: its nodes, and what its parts may ask of each other.
+ *
+ * fs->lock guards every node and the namespace. It is taken before the engine's lock, and is never
+ * held across a call that can block.
+ */
+#pragma once
+
+#include "meta/catalog.h"
+#include "tiers/idmap.h"
+#include "tiers/list.h"
+#include "tiers/tiers.h"
+
+#include <jansson.h>
+#include <pthread.h>
+
+enum access_mode {
+    ACCESS_AUTO,
+    ACCESS_VIEW,
+    ACCESS_STREAM,
+};
+
+struct caller {
+    pid_t pid; /* a thread id; 0 if the caller is outside our pid namespace */
+    uid_t uid;
+    gid_t gid;
+};
+
+struct node {
+    uint64_t inode;
+    struct inode_record record;
+    struct buffer *buffer;   /* of a regular file; valid while the node is held */
+    struct account *account; /* of a directory: what its files are charged to */
+    struct sharing *sharing; /* while it has handles or library views */
+    uint64_t lookups;        /* the kernel's references */
+    uint32_t holds;
+    uint32_t permission_epoch; /* changes with the mode or owner */
+    bool has_quota;            /* the account is its own */
+    bool record_stale;         /* the catalog has older times */
+};
+
+struct fs_config {
+    struct tiers_config tiers;
+    const char *mountpoint;
+    const char *metrics_address; /* NULL: no HTTP server */
+    const char *fuse_options;
+    bool allow_other;
+};
+
+enum request_class {
+    REQUEST_READ,
+    REQUEST_WRITE,
+    REQUEST_OPEN,
+    REQUEST_SYNC,
+    REQUEST_OTHER,
+    REQUEST_CLASS_COUNT,
+};
+
+struct fs {
+    pthread_mutex_t lock;
+    pthread_cond_t changed; /* a handle, view or pin went */
+    struct fs_config config;
+    struct tiers *tiers;
+    struct catalog *catalog;
+    struct idmap nodes;
+    struct link shared_nodes; /* struct sharing */
+    struct link quota_roots;
+    uint64_t next_inode;
+    uint64_t started_at;
+    unsigned waiters;
+    atomic_uint closing; /* unlinked files whose last handle may be on its way */
+    bool passthrough, direct_mmap, keep_host_tier;
+    struct fuse_session *session;
+    struct request_loop *loop;
+    struct broker *broker;
+    struct lore *lore;
+    struct metrics *metrics;
+};
+
+/* All of these take fs->lock themselves. */
+
+/* A held node keeps its data even without a name. NULL if there is no such node. */
+struct node *node_hold(struct fs *fs, uint64_t inode);
+void node_release(struct fs *fs, struct node *node); /* may block, while the data is deleted */
+struct inode_record node_record(struct fs *fs, struct node *node, uint32_t *permission_epoch);
+/* The path below the mountpoint, as in "/a/b"; "(unlinked N)" if it has none. Needs no lock. */
+void node_describe(struct catalog *catalog, uint64_t inode, char *path, size_t size);
+/* Its bytes or size changed behind the kernel's back. Never blocks. */
+void node_modified(struct fs *fs, struct node *node);
+
+/*
+ * Brackets a library view of a held node. -EBUSY while a handle conflicts (either can write);
+ * broker_retry is called when one closes. Conflicting opens wait in between. Ending a writable
+ * view calls node_modified.
+ */
+int node_begin_library_view(struct fs *fs, struct node *node, bool writable);
+void node_end_library_view(struct fs *fs, struct node *node, bool writable);
+
+/* The contents of .spillfs/status. The caller owns the result, which is NULL without memory. */
+json_t *fs_status(struct fs *fs);
+/* A JSON string of any bytes: what is not UTF-8 becomes U+FFFD. */
+json_t *json_text(const char *bytes);
+/* How long requests took, by class. */
+void fs_request_latencies(struct fs *fs, struct histogram out[REQUEST_CLASS_COUNT]);

@@ -1,0 +1,111 @@
+/*
+ * The catalog: inodes, names, xattrs and chunk maps.
+ *
+ * Every change goes to a live LMDB in RAM, which outlives the daemon. A checkpoint copies what has
+ * changed to a durable LMDB on disk. A file's content is copied only while all of it is on disk,
+ * so the durable catalog always names a complete state of each file, or says that it is lost.
+ *
+ * All calls are thread-safe and return a negative errno on failure. Visitors run under the
+ * catalog's lock and must not call back into it; one that returns nonzero ends the walk, which
+ * then returns that value.
+ */
+#pragma once
+
+#include "meta/records.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <sys/types.h>
+
+struct catalog;
+
+enum catalog_source {
+    CATALOG_CREATE,  /* start empty */
+    CATALOG_LOAD,    /* fill the live catalog from the durable one; -EUCLEAN if that is damaged */
+    CATALOG_ADOPT,   /* keep the live catalog that a killed daemon left */
+    CATALOG_SALVAGE, /* load what is intact; the next checkpoint replaces the durable one */
+    CATALOG_REBUILD, /* adopt, and replace the durable one likewise */
+};
+
+/* Call it before any thread starts: it catches the faults that a damaged LMDB file causes. */
+int catalog_open(const char *live_path, const char *durable_path, enum catalog_source source,
+                 struct catalog **out);
+void catalog_close(struct catalog *catalog);
+uint64_t catalog_highest_inode(const struct catalog *catalog); /* as of opening */
+
+/* Changes that are committed together. Start from {0}; a lack of memory surfaces at the commit. */
+struct batch {
+    char *heap;
+    size_t used, capacity;
+    bool failed;
+    char local[1024];
+};
+
+void batch_put_inode(struct batch *batch, uint64_t inode, const struct inode_record *record);
+void batch_put_entry(struct batch *batch, uint64_t parent, const char *name, uint64_t inode,
+                     uint32_t mode);
+void batch_delete_entry(struct batch *batch, uint64_t parent, const char *name, uint64_t inode);
+/* For quotas, settings, link targets and xattrs. `name` may be empty. */
+void batch_put_named(struct batch *batch, uint64_t inode, enum record_kind kind, const char *name,
+                     const void *value, size_t size);
+void batch_delete_named(struct batch *batch, uint64_t inode, enum record_kind kind,
+                        const char *name);
+void batch_delete_inode(struct batch *batch, uint64_t inode); /* all but its content */
+void batch_put_content(struct batch *batch, uint64_t inode, const struct content_record *record);
+void batch_put_chunk(struct batch *batch, uint64_t inode, uint32_t index,
+                     const struct chunk_record *record);
+void batch_delete_chunks(struct batch *batch, uint64_t inode, uint32_t first, uint32_t end);
+void batch_delete_content(struct batch *batch, uint64_t inode);
+
+/* All or nothing. Empties the batch either way. */
+int catalog_commit(struct catalog *catalog, struct batch *batch);
+
+struct entry {
+    uint64_t parent, inode;
+    uint64_t position; /* above 2, and stable while the entry exists */
+    uint32_t type;     /* S_IFMT bits */
+    char name[256];
+};
+
+typedef int entry_visitor(void *context, const struct entry *entry);
+typedef int name_visitor(void *context, const char *name, size_t length);
+
+int catalog_lookup(struct catalog *catalog, uint64_t parent, const char *name, uint64_t *inode);
+int catalog_list(struct catalog *catalog, uint64_t parent, uint64_t after, entry_visitor *visit,
+                 void *context);
+/* One of the inode's names, always the same while it exists; -ENOENT if it has none. */
+int catalog_first_link(struct catalog *catalog, uint64_t inode, struct entry *entry);
+/* That name's path from the root, as in "/a/b". */
+int catalog_path(struct catalog *catalog, uint64_t inode, char *path, size_t size);
+/* Returns the value's size, and copies it if it fits. */
+ssize_t catalog_get_named(struct catalog *catalog, uint64_t inode, enum record_kind kind,
+                          const char *name, void *value, size_t size);
+int catalog_list_named(struct catalog *catalog, uint64_t inode, enum record_kind kind,
+                       name_visitor *visit, void *context);
+
+/* Any may be NULL. Records come in order of inode: content, chunks, entries, inode, quota. */
+struct catalog_visitor {
+    int (*content)(void *context, uint64_t inode, const struct content_record *record);
+    int (*chunk)(void *context, uint64_t inode, uint32_t index, const struct chunk_record *record);
+    entry_visitor *entry;
+    int (*inode)(void *context, uint64_t inode, const struct inode_record *record);
+    int (*quota)(void *context, uint64_t inode, const struct quota_record *record);
+    void *context;
+};
+
+int catalog_scan(struct catalog *catalog, const struct catalog_visitor *visitor);
+int catalog_scan_durable(struct catalog *catalog, const struct catalog_visitor *visitor);
+
+struct checkpoint {
+    /* Gives up the earlier states of rewritten files, to get their disk space back. */
+    bool abandon_earlier_states;
+    /* Makes every extent written so far durable. Runs before the commit. */
+    int (*sync_extents)(void *context);
+    /* After the commit: a durable record began (+1) or ceased (-1) to name this extent. */
+    void (*count_reference)(void *context, uint64_t segment, uint32_t offset, int change);
+    void *context;
+};
+
+/* One at a time: the caller serialises them. */
+int catalog_checkpoint(struct catalog *catalog, const struct checkpoint *checkpoint);
+bool catalog_wants_checkpoint(struct catalog *catalog);

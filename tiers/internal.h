@@ -1,0 +1,417 @@
+/*
+ * The engine's structures. One mutex, tiers->lock, guards all of them; it is never held across a
+ * copy or disk I/O. Every function here is called with it held, unless it says otherwise. Those
+ * marked "drops the lock" retake it before they return, and a chunk pointer survives them only if
+ * the chunk is held, pinned or being moved by the caller.
+ *
+ * Order: the filesystem's lock, a buffer's change claim, a lane, tiers->lock, the catalog's lock.
+ */
+#pragma once
+
+#include "meta/catalog.h"
+#include "tiers/clock.h"
+#include "tiers/codec.h"
+#include "tiers/idmap.h"
+#include "tiers/list.h"
+#include "tiers/state.h"
+#include "tiers/tiers.h"
+
+#define BLOCK_BYTES UINT32_C(4096)
+
+static inline uint64_t min_u64(uint64_t a, uint64_t b)
+{
+    return a < b ? a : b;
+}
+
+static inline uint64_t max_u64(uint64_t a, uint64_t b)
+{
+    return a > b ? a : b;
+}
+
+static inline uint64_t round_to_blocks(uint64_t bytes)
+{
+    return (bytes + BLOCK_BYTES - 1) & ~(uint64_t)(BLOCK_BYTES - 1);
+}
+
+/* How many chunks it takes to cover [0, bytes). */
+static inline uint32_t chunks_covering(uint64_t bytes)
+{
+    return (uint32_t)((bytes + CHUNK_BYTES - 1) / CHUNK_BYTES);
+}
+
+/* How much of chunk `index` lies below `size`. */
+static inline uint32_t chunk_length(uint64_t size, uint32_t index)
+{
+    uint64_t start = index * CHUNK_BYTES;
+    return size > start ? (uint32_t)min_u64(size - start, CHUNK_BYTES) : 0;
+}
+
+enum chunk_state {
+    CHUNK_HOLE,     /* zeros. It has a struct only while it is pinned */
+    CHUNK_DISK,     /* in its extent; no extent means zeros */
+    CHUNK_LOADING,  /* charged, and being filled by one thread */
+    CHUNK_PARTIAL,  /* the host has [0, filled), newer than the extent, which has the rest */
+    CHUNK_CLEAN,    /* in the host file and in its extent */
+    CHUNK_DIRTY,    /* in the host file only */
+    CHUNK_SAVING,   /* dirty, and being written by one thread: it can be read, but not changed */
+    CHUNK_EVICTING, /* still charged, while one thread punches it out of the host file */
+    CHUNK_DEVICE,   /* in device memory only */
+    CHUNK_STATE_COUNT,
+};
+
+struct chunk {
+    struct link queue; /* in an eviction queue, while it could be evicted */
+    struct buffer *buffer;
+    struct extent *extent;
+    uint64_t touched_at;
+    uint32_t index;
+    uint32_t valid, filled; /* as in struct chunk_record */
+    uint32_t charge;        /* host bytes in the ledger */
+    uint32_t pin_charge;
+    uint32_t pins, write_pins;
+    uint16_t holds; /* copies in progress: it stays resident */
+    uint16_t lost_frames;
+    uint8_t state;
+    uint8_t misses;     /* reads that went around the host tier */
+    bool backed : 1;    /* its pages are allocated, so it is safe to map */
+    bool untrusted : 1; /* saved under a writable mapping: the extent may be stale already */
+    bool probation : 1; /* unspilled by one scan, and not used since */
+    bool in_whole_view : 1, whole_view_writes : 1;
+};
+
+struct buffer {
+    uint64_t id;
+    struct account *account;
+    struct rank *rank;
+    struct chunk **chunks; /* sorted by index */
+    uint32_t chunk_count, chunk_capacity;
+    uint64_t size;
+    uint64_t reach; /* the size that charges are computed for: ahead of `size` while it grows */
+    struct host_file *file; /* while open */
+    struct view *whole_view;
+    struct snapshot *snapshots;
+    struct device_buffer *device; /* the device tier's own; NULL while it keeps nothing for us */
+    uint32_t references;
+    uint32_t busy;              /* holds and moves */
+    uint32_t recorded, unsaved; /* as in struct content_record */
+    uint32_t charged;           /* chunks that take host memory */
+    uint32_t views;
+    bool claimed : 1;  /* one thread is changing its bytes or size: see buffer_claim_change */
+    bool frozen : 1;   /* no hold or move may start */
+    bool has_file : 1; /* in the host tier */
+    bool has_record : 1, lost : 1, unowned : 1;
+};
+
+struct view {
+    struct link link; /* in tiers->lingering once released */
+    struct buffer *buffer;
+    enum tier tier;
+    uint32_t first, end; /* chunks */
+    bool writable;
+    bool whole, cheap, inherited;
+    uint32_t handles; /* of a whole view */
+    uint64_t ticket;  /* the byte that exported descriptions lock; 0 if there are none */
+    uint64_t probe_at, probe_gap;
+    struct device_view *device; /* the device tier's own */
+};
+
+enum queue {
+    QUEUE_PROBATION,
+    QUEUE_CLEAN,
+    QUEUE_DIRTY,
+    QUEUE_COUNT,
+};
+
+/* An account's buffers of one priority. Each queue has its coldest chunk first. */
+struct rank {
+    struct link link; /* in account->ranks, lowest priority first */
+    int64_t priority;
+    struct link queues[QUEUE_COUNT];
+    size_t buffers;
+};
+
+struct account {
+    struct tiers *tiers;
+    struct account *parent;
+    struct link link; /* in tiers->accounts */
+    struct link ranks;
+    size_t references;
+    uint64_t limit; /* the host quota that admits charges: below the real one while shrinking */
+    uint64_t disk_quota, host_quota;
+    uint64_t disk_peak, host_peak;
+    /* Totals for the whole subtree. Disk bytes count a shared extent once for each sharer. */
+    struct totals {
+        int64_t host, pinned, workspaces, unsaved, probation, disk;
+    } totals;
+    uint64_t wanted;  /* by those who wait for room */
+    uint64_t leaving; /* being evicted */
+    bool draining;
+    int spill_error; /* why its dirty chunks cannot be saved for now */
+};
+
+/* Immutable bytes in a segment. */
+struct extent {
+    uint64_t offset; /* its key in segment->extents */
+    struct segment *segment;
+    struct extent *next_dead;
+    uint32_t references, durable_references;
+    uint32_t stored, length;
+    struct frame_record frames[];
+};
+
+/* Staging for one disk transfer. It is reserved up front, and used without the lock. */
+struct lane {
+    struct link link;
+    struct lane_pool *pool;
+    struct codec *codec;
+    char *frame;  /* FRAME_BYTES */
+    char *packed; /* packed_bytes */
+    size_t packed_bytes;
+};
+
+struct lane_pool {
+    struct link idle;
+    unsigned count, idle_count;
+};
+
+struct tiers {
+    pthread_mutex_t lock;
+    pthread_cond_t changed; /* what engine_wait sleeps on */
+    pthread_cond_t spill_wanted, prefetch_wanted, reap_wanted, checkpoint_wanted, probe_wanted;
+    struct tiers_config config;
+    struct state state;
+    struct catalog *catalog;
+    struct account *root;
+    struct link accounts;
+    struct idmap buffers;
+    struct disk_store *disk;
+    struct device_tier *device; /* NULL without a device */
+    struct staging *staging;
+    struct lane_pool save_lanes, load_lanes;
+    uint64_t staging_bytes;
+    struct link open_files; /* coldest first */
+    unsigned open_file_count;
+    struct link lingering, prefetches;
+    unsigned prefetch_count;
+    uint64_t cheap_view_bytes;
+    uint64_t ticks; /* orders touches and names tickets */
+    unsigned cores, waiters, compressing, writing;
+    bool can_view, stopping, starved, checkpointing, checkpoint_soon, has_doomed;
+    pthread_t threads[64];
+    unsigned thread_count;
+    void (*notify_pins)(void *context);
+    void *notify_context;
+    struct tiers_counters counters;
+};
+
+static inline struct tiers *tiers_of(const struct buffer *buffer)
+{
+    return buffer->account->tiers;
+}
+
+/* engine.c */
+void engine_lock(struct tiers *tiers);
+void engine_unlock(struct tiers *tiers);
+int engine_start_thread(struct tiers *tiers, void *(*run)(void *tiers), const char *name);
+void engine_log(struct buffer *buffer, const char *what, int error);
+
+/* wait.c */
+void engine_wake(struct tiers *tiers);
+void engine_pins_changed(struct tiers *tiers);
+/* Sleeps until something changes. Drops the lock. A NULL `wait` never gives up. */
+int engine_wait(struct tiers *tiers, struct wait *wait);
+/* The stall is over: records it and restarts the --wait allowance. */
+void wait_progress(struct tiers *tiers, struct wait *wait);
+void wait_before_io(struct wait *wait);
+/* Runs `step` with the lock for each of [first, end), on several threads. Drops the lock. */
+typedef int chunk_step(struct buffer *buffer, uint32_t index, void *context, struct wait *wait);
+int for_chunks_in_parallel(struct buffer *buffer, uint32_t first, uint32_t end, bool skip_holes,
+                           chunk_step *step, void *context, struct wait *wait);
+
+/* ledger.c */
+struct account *ledger_new_account(struct tiers *tiers, struct account *parent);
+void ledger_release_account(struct account *account);
+void ledger_add(struct account *account, const struct totals *change, int sign);
+uint64_t ledger_usable(const struct account *account); /* its host quota, less staging */
+bool ledger_has_room(const struct account *account, uint64_t bytes);
+bool ledger_is_calm(const struct account *account, uint64_t bytes); /* adding them evicts nothing */
+/* 0, -EAGAIN or -E2BIG: whether `more` can be pinned, as part of a request for `total`. */
+int ledger_may_pin(const struct account *account, uint64_t more, uint64_t total);
+int ledger_may_store(const struct account *account, uint64_t bytes); /* 0 or -EDQUOT */
+bool account_contains(const struct account *ancestor, const struct account *account);
+struct rank *rank_join(struct account *account, int64_t priority);
+void rank_leave(struct rank *rank);
+
+/* chunk.c */
+uint32_t chunk_position(const struct buffer *buffer, uint32_t index); /* of the first >= index */
+struct chunk *chunk_find(const struct buffer *buffer, uint32_t index);
+struct chunk *chunk_find_or_add(struct buffer *buffer, uint32_t index); /* NULL: no memory */
+/* Frees the unpinned holes in [first, end). */
+void chunks_forget_holes(struct buffer *buffer, uint32_t first, uint32_t end);
+uint32_t chunk_cost(const struct buffer *buffer, uint32_t index); /* its charge when resident */
+bool chunk_is_resident(const struct chunk *chunk);
+bool chunk_is_moving(const struct chunk *chunk);
+bool chunk_needs_saving(const struct chunk *chunk);
+void chunk_add_totals(const struct chunk *chunk, struct totals *totals);
+/* Every change to a chunk's fields goes between these two, which keep the ledger and queues. */
+void chunk_begin_update(struct chunk *chunk);
+void chunk_end_update(struct chunk *chunk);
+/* In memory only. The caller has made sure of the room for a state that is charged. */
+void chunk_set_state(struct chunk *chunk, enum chunk_state to);
+/* What a chunk holds, as the catalog records it. */
+struct chunk_content {
+    enum chunk_state state;
+    struct extent *extent;
+    uint32_t valid, filled;
+    uint16_t lost_frames;
+    bool untrusted;
+};
+struct chunk_content chunk_content(const struct chunk *chunk);
+void chunk_apply(struct chunk *chunk, const struct chunk_content *content); /* in memory only */
+void chunk_describe(const struct chunk_content *content, struct chunk_record *record);
+bool state_is_unsaved(enum chunk_state state);
+/* Commits the change from `was`, its last committed state, and on success applies it. */
+int chunk_commit(struct chunk *chunk, enum chunk_state was, const struct chunk_content *content);
+int chunk_mark_dirty(struct chunk *chunk); /* a CLEAN or DIRTY chunk */
+void chunk_touch(struct chunk *chunk, bool by_scan);
+void chunk_hold(struct chunk *chunk);
+void chunk_unhold(struct chunk *chunk);
+void chunk_pin(struct chunk *chunk, bool writable);
+void chunk_unpin(struct chunk *chunk, bool writable);
+
+/* buffer.c */
+struct buffer *buffer_create(struct account *account, uint64_t id, int64_t priority);
+void buffer_unreference(struct buffer *buffer);  /* may drop the lock */
+void buffer_free(struct buffer *buffer);         /* in memory only */
+void buffers_delete_doomed(struct tiers *tiers); /* drops the lock */
+struct content_record buffer_content(const struct buffer *buffer);
+/* Serialises writes, resizes, syncs and the start of writable views. Drops the lock. */
+int buffer_claim_change(struct buffer *buffer, struct wait *wait);
+void buffer_end_change(struct buffer *buffer);
+/* Under the claim: waits for holds and moves to end, and lets none start. Drops the lock. */
+int buffer_freeze(struct buffer *buffer, struct wait *wait);
+void buffer_thaw(struct buffer *buffer);
+void buffer_begin_io(struct buffer *buffer);
+void buffer_end_io(struct buffer *buffer);
+
+/* host.c: the buffer's file. */
+int host_open(struct buffer *buffer); /* its descriptor, valid until host_close */
+void host_close(struct buffer *buffer);
+void host_drop_if_unused(struct buffer *buffer);
+void host_delete(struct buffer *buffer);           /* drops the lock */
+void host_forget(struct buffer *buffer);           /* closes it, and leaves the file */
+int host_reopen(struct buffer *buffer, int flags); /* a new description */
+bool host_is_shared(struct buffer *buffer);        /* the lease probe; true when in doubt */
+bool host_can_probe(struct tiers *tiers);
+/* These need no lock. */
+int host_allocate(int descriptor, uint32_t index, uint32_t bytes);
+int host_punch(int descriptor, uint32_t first, uint32_t end);
+void *host_map(int descriptor, uint64_t offset, size_t length, bool writable); /* NULL: no memory */
+
+/* load.c. These drop the lock. */
+/* Waits until nobody moves the chunk or freezes the buffer. `*out` is NULL for a plain hole. */
+int chunk_settle(struct buffer *buffer, uint32_t index, struct wait *wait, struct chunk **out);
+/* Makes it resident, and holds it. -ERANGE if it lies past the end. */
+int chunk_load(struct buffer *buffer, uint32_t index, bool by_scan, struct wait *wait,
+               struct chunk **out);
+int chunk_complete(struct chunk *chunk, struct lane *lane, bool tolerate_damage); /* if PARTIAL */
+int chunk_back(struct chunk *chunk); /* a held or moving chunk */
+/*
+ * Replacing a settled chunk's bytes without reading them: `begin` charges it and opens the host
+ * file, or returns 1 after a wait, when the caller must settle it again. The caller stores without
+ * the lock, then ends with the new content, or with an error to put the chunk back as it was.
+ */
+struct chunk_fill {
+    struct chunk *chunk;
+    enum chunk_state was;
+    int descriptor;
+};
+int chunk_fill_begin(struct buffer *buffer, uint32_t index, struct wait *wait,
+                     struct chunk_fill *fill); /* 0, 1 or an error */
+int chunk_fill_end(struct chunk_fill *fill, const struct chunk_content *content, int error);
+
+/* save.c. These drop the lock. */
+/* Gives the chunk a current extent, if it holds data. */
+int chunk_save(struct buffer *buffer, uint32_t index, struct wait *wait);
+/* Saves it and takes it out of the host tier. -EBUSY if it is pinned. */
+int chunk_evict(struct buffer *buffer, uint32_t index, struct wait *wait);
+/* Takes a settled, unheld chunk out of the host tier and gives it `content`: DISK or DEVICE. */
+int chunk_vacate(struct chunk *chunk, const struct chunk_content *content);
+
+/* evict.c */
+void evict_consider(struct account *account);
+void evict_clear_errors(struct tiers *tiers);
+/* Waits a step towards room for `bytes`: check again after 0. Drops the lock. */
+int evict_wait_for_room(struct account *account, uint64_t bytes, struct wait *wait);
+int evict_admit_dirty(struct account *account, uint64_t bytes, struct wait *wait);
+void *evict_worker(void *tiers);
+
+/* staging.c */
+int staging_resize(struct tiers *tiers, uint64_t host_quota); /* drops the lock */
+uint64_t staging_size_for(struct tiers *tiers, uint64_t host_quota);
+void staging_free(struct tiers *tiers);
+int lane_take(struct tiers *tiers, struct lane_pool *pool, struct wait *wait,
+              struct lane **out); /* drops the lock */
+void lane_give(struct tiers *tiers, struct lane *lane);
+/* Copies from one frame of an extent, through a small cache. Drops the lock. */
+int staging_read(struct tiers *tiers, struct extent *extent, uint32_t offset, uint32_t length,
+                 void *into, struct wait *wait);
+
+/* extent_io.c. These drop the lock. */
+/* Bytes that stay put, or else a function that copies a frame of them, called without the lock. */
+struct extent_source {
+    const char *bytes;
+    int (*copy)(struct extent_source *source, uint32_t offset, uint32_t length, void *into);
+    uint32_t length;
+};
+/* `*out` has one reference, or is NULL for zeros. */
+int extent_write(struct tiers *tiers, struct lane *lane, struct extent_source *source,
+                 struct extent **out);
+/* Decodes [from, to) to the same offsets of `chunk_bytes`, which is block-aligned, leaving out the
+ * frames in `skip`. -EBADMSG if they are damaged. */
+int extent_read(struct tiers *tiers, struct lane *lane, struct extent *extent, uint32_t from,
+                uint32_t to, uint16_t skip, char *chunk_bytes);
+/* Decodes one frame to `into`, which is block-aligned and FRAME_BYTES long. */
+int extent_read_frame(struct tiers *tiers, struct lane *lane, struct extent *extent, uint32_t frame,
+                      char *into);
+
+/* disk.c, with more in disk.h */
+void extent_retain(struct extent *extent);
+void extent_release(struct tiers *tiers, struct extent *extent); /* either takes NULL */
+bool extent_is_doubtful(const struct extent *extent);            /* a sync of it failed */
+
+/* checkpoint.c */
+int engine_checkpoint(struct tiers *tiers, bool abandon_earlier_states); /* drops the lock */
+bool engine_reclaim_disk(struct tiers *tiers, unsigned attempt);         /* drops the lock */
+void *checkpoint_worker(void *tiers);
+
+/* prefetch.c */
+void prefetch_queue(struct buffer *buffer, uint32_t first, uint32_t end, bool by_scan);
+void prefetch_cancel(struct buffer *buffer);
+void *prefetch_worker(void *tiers);
+
+/* resize.c. Under the claim; they drop the lock. */
+int buffer_extend_reach(struct buffer *buffer, uint64_t size, struct wait *wait);
+int buffer_set_size(struct buffer *buffer, uint64_t size, struct wait *wait);
+/* Call before [first, end) changes: saves what snapshots need, and drops device copies. */
+int buffer_prepare_change(struct buffer *buffer, uint32_t first, uint32_t end, struct wait *wait);
+
+/* write.c. Under the claim; drops the lock. */
+ssize_t buffer_write_claimed(struct buffer *buffer, uint64_t offset, size_t length,
+                             struct write_source source, struct wait *wait);
+
+/* snapshot.c. Under the claim; they drop the lock. */
+void snapshots_preserve(struct buffer *buffer, uint32_t first, uint32_t end, struct wait *wait);
+/* Makes a chunk of `buffer` share an extent. -EBUSY if it is pinned. */
+int chunk_share(struct buffer *buffer, uint32_t index, const struct chunk_content *content,
+                struct wait *wait);
+
+/* view.c */
+int whole_view_extend(struct buffer *buffer, uint64_t size, struct wait *wait); /* drops the lock */
+void whole_view_drop_chunk(struct chunk *chunk);
+int view_inherit(struct buffer *buffer);
+void views_probe(struct tiers *tiers, const struct buffer *only); /* may drop the lock */
+void *view_probe_worker(void *tiers);
+
+/* recover.c */
+int engine_recover(struct tiers *tiers);

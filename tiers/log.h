@@ -1,0 +1,19 @@
+/* The daemon's log: a line per message, control characters escaped, each format rate-limited. */
+#pragma once
+
+#include <syslog.h>
+
+void log_to_descriptor(int descriptor); /* standard error by default */
+void log_to_syslog(void);
+
+/* `level` is one of syslog's. */
+void log_message(int level, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* Why something could not start, as one line for its user. */
+struct failure {
+    char text[1024];
+};
+
+/* Fills `failure` and returns `error`. */
+int fail(struct failure *failure, int error, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));

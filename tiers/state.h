@@ -1,0 +1,24 @@
+/* Where a mount keeps things: its state directory, and the folder in RAM that goes with it. */
+#pragma once
+
+#include "tiers/tiers.h"
+
+#include <limits.h>
+
+struct state {
+    int directory; /* the state directory, locked */
+    int data;      /* the folder of host files */
+    char identity[33];
+    char host_dir[PATH_MAX];
+    bool fresh;     /* it has no catalog yet */
+    bool adopted;   /* host_dir is as a killed daemon left it */
+    bool own_tmpfs; /* we mounted host_dir */
+    bool huge_pages;
+};
+
+/* Locks the state directory, making it if need be, and finds or makes the host folder. */
+int state_open(struct state *state, const struct tiers_config *config, struct failure *failure);
+/* Once the durable catalog exists: marks the directory as ours and the host folder as adoptable. */
+int state_publish(struct state *state, const struct tiers_config *config);
+int state_resize_host(const struct state *state, uint64_t quota);
+void state_close(struct state *state, bool remove_host_dir);

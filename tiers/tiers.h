@@ -1,0 +1,281 @@
+/*
+ * The tier engine: buffers whose chunks move between device, host and disk under one ledger.
+ *
+ * Every call is thread-safe and returns a negative errno on failure. One that takes a `struct
+ * wait` may block, on I/O only: never on a pin or a deletion. It then fails with -EINTR when
+ * cancelled and -ETIMEDOUT at its deadline.
+ */
+#pragma once
+
+#include "tiers/log.h"
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+#define CHUNK_BYTES (UINT64_C(2) << 20)
+#define MIN_HOST_QUOTA (UINT64_C(16) << 20)
+#define MAX_BUFFER_BYTES (UINT64_C(1) << 50)
+#define NO_QUOTA UINT64_MAX
+
+struct account;
+struct buffer;
+struct catalog;
+struct device_store;
+struct snapshot;
+struct tiers;
+struct view;
+
+enum tier {
+    TIER_DEVICE,
+    TIER_HOST,
+    TIER_DISK,
+    TIER_COUNT,
+};
+
+enum compression {
+    COMPRESS_AUTO,
+    COMPRESS_ALWAYS,
+    COMPRESS_NEVER,
+};
+
+/* Start from {0}. One serves one thread's call at a time. */
+struct wait {
+    uint64_t deadline;     /* a clock_now() time; 0 allows the mount's --wait for each stall */
+    atomic_bool cancelled; /* set it, then call tiers_wake_waiters */
+    void (*before_blocking)(struct wait *wait); /* may run under the engine's lock */
+    struct wait *parent;                        /* the engine's: whose cancellation counts too */
+    uint64_t stalled_since;                     /* the engine's */
+};
+
+/* The engine */
+
+enum tiers_mode {
+    TIERS_SERVE,
+    TIERS_INSPECT, /* changes nothing that is stored */
+    TIERS_REPAIR,  /* salvages a damaged catalog */
+    TIERS_DISCARD, /* starts empty */
+};
+
+struct tiers_config {
+    enum tiers_mode mode;
+    const char *state_dir; /* absolute, like every path here */
+    const char *host_dir;  /* NULL: a tmpfs of our own, or else a folder in /dev/shm */
+    const char *const *disks;
+    size_t disk_count;
+    uint64_t host_quota;
+    uint64_t disk_quota;               /* NO_QUOTA: most of what is free */
+    struct device_store *device_store; /* NULL without a device; it must outlive the engine */
+    uint64_t device_quota;
+    enum compression compression;
+    uint64_t wait;          /* nanoseconds */
+    unsigned spill_workers; /* 0: by the number of cores */
+    /* Names a buffer in the log. */
+    void (*describe)(struct catalog *catalog, uint64_t id, char *name, size_t size);
+};
+
+/* Recovers the buffers, each with one reference. Nothing moves until tiers_start. */
+int tiers_open(const struct tiers_config *config, struct tiers **out, struct failure *failure);
+/* Deletes the recovered buffers that buffer_claim did not take, and starts the workers. */
+int tiers_start(struct tiers *tiers);
+/* With `save`, puts everything on disk and gives the RAM back. Otherwise, or if that fails, the
+ * host tier stays for the next daemon to adopt. Frees the engine and its buffers. */
+int tiers_close(struct tiers *tiers, bool save);
+
+struct catalog *tiers_catalog(struct tiers *tiers);
+/* Makes the catalog, and every buffer that is wholly on disk, durable. */
+int tiers_checkpoint(struct tiers *tiers);
+int tiers_sync_all(struct tiers *tiers, struct wait *wait);
+void tiers_wake_waiters(struct tiers *tiers);
+/* `notify` runs under the engine's lock whenever pins go or quotas change: signal and return. */
+void tiers_watch_pins(struct tiers *tiers, void (*notify)(void *context), void *context);
+/* Walks every chunk and extent. -EUCLEAN, with the first mismatch, if a running total is off. */
+int tiers_recount(struct tiers *tiers, struct failure *failure);
+
+/* Statistics */
+
+struct tier_usage {
+    uint64_t quota, used, peak, pinned;
+    uint64_t workspaces; /* part of `pinned` and of `used` */
+};
+
+/* Bucket k counts the durations up to 4^k microseconds that no lower bucket counts. */
+#define HISTOGRAM_BUCKETS 14
+struct histogram {
+    uint64_t buckets[HISTOGRAM_BUCKETS]; /* the last has no bound */
+    uint64_t count, nanoseconds;
+};
+void histogram_add(struct histogram *histogram, uint64_t nanoseconds);
+
+struct tiers_counters {
+    uint64_t moved[TIER_COUNT][TIER_COUNT]; /* [from][to], bytes before compression */
+    uint64_t disk_written, disk_read;       /* bytes as stored */
+    uint64_t spill_errors, read_errors, checksum_errors, checkpoint_errors, device_errors;
+    uint64_t timeouts, checkpoints;
+    struct histogram waits, spills, unspills;
+};
+
+struct tiers_stats {
+    struct tier_usage usage[TIER_COUNT];
+    struct tiers_counters counters;
+    uint64_t staging;      /* part of the host's `used` */
+    uint64_t unsaved;      /* host bytes with no copy on disk */
+    uint64_t disk_logical; /* what the disk tier holds, before compression */
+    uint64_t disk_freeing; /* part of the disk's `used` that no buffer needs any more */
+    uint64_t buffers, waiters;
+    const char *host_dir; /* lives as long as the engine */
+    bool huge_pages, can_view;
+};
+
+void tiers_stats(struct tiers *tiers, struct tiers_stats *stats);
+uint64_t tiers_disk_available(struct tiers *tiers); /* on the disks' filesystems */
+
+/* Accounts: nested limits. Each buffer is charged to one account and all of its ancestors. */
+
+struct account *tiers_root_account(struct tiers *tiers);
+struct account *account_new(struct account *parent);
+void account_release(struct account *account); /* it is freed once nothing is charged to it */
+void account_set_parent(struct account *account, struct account *parent);
+/* Host or disk. Spills down to the quota first; -EBUSY if that cannot be done. */
+int account_set_quota(struct account *account, enum tier tier, uint64_t quota, struct wait *wait);
+/* Sets it even if more is in use: the workers then catch up. */
+void account_impose_quota(struct account *account, enum tier tier, uint64_t quota);
+void account_usage(struct account *account, struct tier_usage usage[TIER_COUNT]);
+/* Whether this much can move from one account to the other: 0, -EDQUOT or, for pins, -EBUSY. */
+int account_admit(struct account *from, struct account *to, const uint64_t used[TIER_COUNT],
+                  uint64_t pinned);
+
+/* Buffers */
+
+enum placement {
+    PLACED_DEVICE = TIER_DEVICE,
+    PLACED_HOST = TIER_HOST,
+    PLACED_DISK = TIER_DISK,
+    PLACED_MIXED,
+    PLACED_EMPTY,
+    PLACED_LOST,
+};
+
+struct buffer_info {
+    uint64_t size;
+    uint64_t data_bytes; /* the size less the holes */
+    uint64_t bytes[TIER_COUNT];
+    uint64_t disk_logical; /* what bytes[TIER_DISK] decodes to */
+    uint64_t pinned;       /* host bytes */
+    unsigned views;
+    enum placement placement;
+    bool resident; /* all of it is in the host tier, with no holes */
+};
+
+struct buffer *buffer_new(struct account *account, uint64_t id, int64_t priority);
+/* The recovered buffer with this id, or a new one. Only before tiers_start. */
+struct buffer *buffer_claim(struct account *account, uint64_t id, int64_t priority);
+void buffer_retain(struct buffer *buffer);
+void buffer_release(struct buffer *buffer); /* the last one deletes the data, and may block */
+void buffer_set_priority(struct buffer *buffer, int64_t priority);
+void buffer_set_account(struct buffer *buffer, struct account *account);
+struct account *buffer_account(struct buffer *buffer); /* retained: account_release it */
+uint64_t buffer_size(struct buffer *buffer, uint64_t *data_bytes /* or NULL */);
+void buffer_info(struct buffer *buffer, struct buffer_info *info);
+
+/* What one reader did last, to tell a scan from random reads. Start from {0}. */
+struct read_cursor {
+    uint64_t next, run;
+    uint32_t prefetched;
+};
+
+/*
+ * Copies up to `length` bytes to `into`. If `lend` is set, a large resident range is passed to it
+ * instead, in place and whole. Returns the count.
+ */
+struct read_target {
+    void *into;
+    void (*lend)(struct read_target *target, const void *bytes, size_t length);
+};
+ssize_t buffer_read(struct buffer *buffer, uint64_t offset, size_t length,
+                    struct read_target *target, struct read_cursor *cursor, struct wait *wait);
+
+/* The bytes come from memory or, if `bytes` is NULL, from a pipe. */
+struct write_source {
+    const char *bytes;
+    int pipe;
+};
+/* Returns the count, which is short only if an error came after some bytes. */
+ssize_t buffer_write(struct buffer *buffer, uint64_t offset, size_t length,
+                     struct write_source source, struct wait *wait);
+
+/* -EBUSY if it would cut into a range view. */
+int buffer_resize(struct buffer *buffer, uint64_t size, struct wait *wait);
+int buffer_punch(struct buffer *buffer, uint64_t offset, uint64_t length, struct wait *wait);
+/* SEEK_DATA or SEEK_HOLE. */
+int64_t buffer_seek(struct buffer *buffer, uint64_t offset, int whence);
+/* Copies some of the range, sharing the extents of whole spilled chunks. Returns the count. */
+ssize_t buffer_copy(struct buffer *from, uint64_t from_offset, struct buffer *to,
+                    uint64_t to_offset, size_t length, struct wait *wait);
+int buffer_sync(struct buffer *buffer, struct wait *wait);
+/* -EBUSY if pinned, -ENOSPC if it cannot fit, -ENODEV without a device. */
+int buffer_move(struct buffer *buffer, enum tier tier, struct wait *wait);
+/* A hint: starts to unspill the range into the host tier, and returns. */
+void buffer_prefetch(struct buffer *buffer, uint64_t offset, uint64_t length);
+/* Reads all that is on disk. Returns how many bytes are damaged and were not known to be; with
+ * `record`, they are known from then on. */
+int64_t buffer_verify(struct buffer *buffer, bool record);
+
+/* Range views: pinned bytes that another process maps. They do not exclude each other. */
+
+/* Takes pin budget, without blocking. -EAGAIN: no room now. -E2BIG: it can never fit. -EBUSY: a
+ * mapping in the other tier conflicts. -ERANGE: empty, or outside the buffer. -ENODEV. */
+int view_reserve(struct buffer *buffer, enum tier tier, uint64_t offset, uint64_t length,
+                 bool writable, struct view **out);
+/* Brings the bytes in. On failure, release the view. */
+int view_fill(struct view *view, struct wait *wait);
+
+#define MAX_VIEW_PIECES 192
+/* Host: one piece, the buffer's file, to be mapped at the view's own offset. Device: adjacent
+ * allocations, to be mapped whole and in order, of which the first starts at `offset`. */
+struct view_export {
+    size_t count;
+    uint64_t offset;
+    uint64_t sizes[MAX_VIEW_PIECES];
+    int descriptors[MAX_VIEW_PIECES]; /* the caller closes them */
+};
+int view_export(struct view *view, struct view_export *export);
+/* Frees the view. Its host pins stay until no descriptor or mapping from view_export is left. */
+void view_release(struct view *view);
+
+/* The most that can ever be pinned for this account at once. */
+uint64_t account_pin_budget(struct account *account, enum tier tier);
+/* What a view of the range takes of that, if nothing else pins it. */
+uint64_t view_cost(struct buffer *buffer, enum tier tier, uint64_t offset, uint64_t length);
+/* Whether released views still hold pins, which may go at any moment. */
+bool tiers_views_lingering(struct tiers *tiers);
+
+/* Workspaces. Fails as view_reserve does, then blocks while buffers are pushed out. */
+int account_charge(struct account *account, enum tier tier, uint64_t bytes, struct wait *wait);
+void account_uncharge(struct account *account, enum tier tier, uint64_t bytes);
+
+/* Whole views: the kernel maps the host file itself, and the pins follow the buffer's size. */
+
+enum whole_view_policy {
+    VIEW_JOIN,     /* only if the buffer has one already */
+    VIEW_IF_CHEAP, /* also if it is resident or small, and such views are few */
+    VIEW_ALWAYS,
+};
+/* -ENOENT if the policy says no; -EAGAIN, -E2BIG and -EBUSY as view_reserve. */
+int whole_view_open(struct buffer *buffer, enum whole_view_policy policy, bool writable,
+                    struct wait *wait);
+int whole_view_descriptor(struct buffer *buffer); /* O_PATH; the caller closes it */
+/* The pins stay until the last handle is closed and the last mapping is gone. */
+void whole_view_close(struct buffer *buffer);
+
+/* Snapshots: a buffer as it was, whatever happens to it afterwards. They die with the daemon. */
+
+/* Copies nothing, unless the buffer is under a writable view. */
+int snapshot_take(struct buffer *buffer, struct wait *wait, struct snapshot **out);
+uint64_t snapshot_size(const struct snapshot *snapshot);
+/* Makes `into`, which must hold no data, share the snapshot's extents, saving those that are not
+ * on disk yet. Fails if an earlier copy-on-write did. */
+int snapshot_restore(struct snapshot *snapshot, struct buffer *into, struct wait *wait);
+void snapshot_drop(struct snapshot *snapshot);
