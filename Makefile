@@ -5,17 +5,24 @@ VERSION := 0.1.0
 SONAME := libspillfs.so.0
 PYTHON := $(DEPS)/venv/bin/python
 
+CFLAGS ?= -O2 -g
+
+.DEFAULT_GOAL := all
+include scripts/setup/setup.mk
+
 # FUSE=system builds against the system's libfuse even where .deps has a newer one.
 FUSE_PREFIX := $(if $(filter system,$(FUSE)),,$(realpath $(DEPS)/fuse))
 ifneq ($(FUSE_PREFIX),)
 FUSE_CFLAGS := -isystem $(FUSE_PREFIX)/include/fuse3
 FUSE_LIBS := $(FUSE_PREFIX)/lib/libfuse3.so -Wl,-rpath,$(FUSE_PREFIX)/lib
+else ifneq ($(wildcard $(UNPACKED)/usr/include/fuse3),)
+FUSE_CFLAGS := -isystem $(UNPACKED)/usr/include/fuse3
+FUSE_LIBS := -lfuse3
 else
-FUSE_CFLAGS := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags fuse3))
-FUSE_LIBS := $(shell pkg-config --libs fuse3)
+FUSE_CFLAGS := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags fuse3 2>/dev/null))
+FUSE_LIBS := $(shell pkg-config --libs fuse3 2>/dev/null)
 endif
 
-CFLAGS ?= -O2 -g
 override CPPFLAGS += -I. -Ifs/client/include -D_GNU_SOURCE -DSPILLFS_VERSION='"$(VERSION)"'
 override CFLAGS += -std=gnu11 -Wall -Wextra -Werror -fPIC -fvisibility=hidden -pthread
 
@@ -31,13 +38,26 @@ DAEMON_LIBS := -llmdb $(FUSE_LIBS)
 # Each tests/**/test_*.c is a cmocka program that may call any internal function.
 TEST_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(shell find tests -name 'test_*.c'))
 
-.DEFAULT_GOAL := all
 include $(shell find meta tiers gpu fs tests scripts -name build.mk 2>/dev/null)
 include scripts/lint.mk
 
-.PHONY: all test-programs clean
+.PHONY: all test test-programs demo clean
 all: $(BUILD)/bin/spillfs $(BUILD)/lib/libspillfs.so
 test-programs: all $(TEST_PROGRAMS)
+$(TEST_PROGRAMS:$(BUILD)/%=$(BUILD)/obj/%.o): | setup-test
+
+# `make test TESTS='tests/mount -k rename'` passes arguments to pytest.
+test: setup-test test-programs
+	SPILLFS_BUILD=$(BUILD) $(PYTHON) -m pytest $(TESTS)
+
+demo: setup-demo all
+	@PATH='$(abspath $(BUILD))/bin':"$$PATH" scripts/demo.sh
+
+# Names the libfuse in use, so that what was compiled against another is compiled again.
+FUSE_STAMP := $(BUILD)/libfuse-$(if $(FUSE_PREFIX),deps,system)
+$(filter $(BUILD)/obj/fs/mount/%,$(DAEMON_OBJECTS)): $(FUSE_STAMP)
+$(FUSE_STAMP):
+	@mkdir -p $(@D) && rm -f $(BUILD)/libfuse-* && touch $@
 
 $(BUILD)/obj/fs/mount/%.o: override CPPFLAGS += $(FUSE_CFLAGS)
 $(BUILD)/obj/%.o: %.c
@@ -65,5 +85,6 @@ $(BUILD)/tests/%: $(BUILD)/obj/tests/%.o $(BUILD)/internal.a
 clean:
 	rm -rf $(BUILD)
 
-.SECONDARY:
+.PRECIOUS: $(BUILD)/obj/%.o
+.DELETE_ON_ERROR:
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

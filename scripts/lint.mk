@@ -16,6 +16,7 @@ TIDY_FLAGS += $(FUSE_CFLAGS)
 
 .PHONY: lint lint-format lint-tidy lint-shell lint-python lint-types format
 lint: lint-format lint-shell lint-python lint-types lint-tidy
+lint-format lint-shell lint-python lint-types lint-tidy format: setup-lint
 
 lint-format:
 	@$(if $(LINT_FORMAT),clang-format --dry-run -Werror $(LINT_FORMAT))

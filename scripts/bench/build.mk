@@ -2,5 +2,5 @@
 .PHONY: bench bench-programs
 bench-programs: all $(BENCH_PROGRAMS)
 
-bench: bench-programs
+bench: setup-bench bench-programs
 	@SPILLFS_BUILD=$(BUILD) $(PYTHON) scripts/bench/run.py $(BENCH_FLAGS) $(patsubst %,'%',$(ROWS))
