@@ -1,0 +1,151 @@
+#include "fs/mount/metrics.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A family's samples are the numbers at `path` in the status. A `*` in the path stands for each
+ * member of an object or array, and gives the next label that member's key or its "path". */
+struct family {
+    const char *name, *type, *path, *labels[2], *help;
+};
+
+/* clang-format off */
+static const struct family families[] = {
+    {"uptime_seconds", "gauge", "uptime_seconds", {0}, "Time since the daemon started."},
+    {"passthrough", "gauge", "passthrough", {0}, "1 if views use FUSE passthrough."},
+    {"files", "gauge", "files", {0}, "Files and directories on the mount."},
+    {"buffers", "gauge", "buffers", {0}, "Regular files on the mount."},
+    {"waiters", "gauge", "waiters", {0}, "Requests that are waiting for room."},
+    {"tier_quota_bytes", "gauge", "tiers.*.quota", {"tier"}, "The most that a tier may hold."},
+    {"tier_used_bytes", "gauge", "tiers.*.used", {"tier"}, "What a tier holds."},
+    {"tier_peak_bytes", "gauge", "tiers.*.peak", {"tier"}, "The most that a tier has held."},
+    {"tier_pinned_bytes", "gauge", "tiers.*.pinned", {"tier"}, "What views and workspaces pin."},
+    {"tier_logical_bytes", "gauge", "tiers.*.logical", {"tier"},
+     "What a tier holds, before compression."},
+    {"tier_workspace_bytes", "gauge", "tiers.*.workspaces", {"tier"}, "What workspaces take."},
+    {"unsaved_bytes", "gauge", "tiers.host.unsaved", {0}, "Data in RAM with no copy on disk."},
+    {"tenant_quota_bytes", "gauge", "tenants.*.tiers.*.quota", {"tenant", "tier"},
+     "A directory's quota."},
+    {"tenant_used_bytes", "gauge", "tenants.*.tiers.*.used", {"tenant", "tier"},
+     "What the tree under a directory with a quota holds."},
+    {"tenant_pinned_bytes", "gauge", "tenants.*.tiers.*.pinned", {"tenant", "tier"},
+     "What is pinned under a directory with a quota."},
+    {"moved_bytes_total", "counter", "moved.*", {"direction"},
+     "Bytes moved between tiers, before compression."},
+    {"disk_written_bytes_total", "counter", "disk_io.written", {0}, "Bytes written to the disks."},
+    {"disk_read_bytes_total", "counter", "disk_io.read", {0}, "Bytes read from the disks."},
+    {"checkpoints_total", "counter", "checkpoints", {0}, "Times the catalog was made durable."},
+    {"errors_total", "counter", "errors.*", {"kind"}, "Operations that failed, by cause."},
+    {"dumps_total", "counter", "lore.dumps", {0}, "LORE dumps written."},
+    {"dump_failures_total", "counter", "lore.failed_dumps", {0}, "LORE dumps that failed."},
+    {"dumped_bytes_total", "counter", "lore.dumped_bytes", {0}, "Bytes in the LORE dumps written."},
+};
+/* clang-format on */
+
+static void put_label_value(FILE *out, const char *text)
+{
+    fputc('"', out);
+    for (; text && *text; text++) {
+        if (*text == '\\' || *text == '"' || *text == '\n')
+            fputc('\\', out);
+        fputc(*text == '\n' ? 'n' : *text, out);
+    }
+    fputc('"', out);
+}
+
+struct walk {
+    FILE *out;
+    const struct family *family;
+    const char *values[2];
+};
+
+static void put_sample(const struct walk *walk, size_t label_count, const json_t *value)
+{
+    if (!json_is_number(value) && !json_is_boolean(value))
+        return;
+    fprintf(walk->out, "spillfs_%s", walk->family->name);
+    for (size_t i = 0; i < label_count; i++) {
+        fprintf(walk->out, "%c%s=", i ? ',' : '{', walk->family->labels[i]);
+        put_label_value(walk->out, walk->values[i]);
+    }
+    fputs(label_count ? "} " : " ", walk->out);
+    if (json_is_real(value))
+        fprintf(walk->out, "%.12g\n", json_real_value(value));
+    else
+        fprintf(walk->out, "%lld\n", json_is_true(value) ? 1 : json_integer_value(value));
+}
+
+static void put_samples(struct walk *walk, size_t label_count, const json_t *node, const char *path)
+{
+    size_t length = strcspn(path, ".");
+    const char *rest = path + length + (path[length] == '.');
+    if (!length) {
+        put_sample(walk, label_count, node);
+    } else if (*path != '*') {
+        put_samples(walk, label_count, json_object_getn(node, path, length), rest);
+    } else {
+        const char *key;
+        json_t *member;
+        json_object_foreach ((json_t *)node, key, member) {
+            walk->values[label_count] = key;
+            put_samples(walk, label_count + 1, member, rest);
+        }
+        size_t index;
+        json_array_foreach (node, index, member) {
+            walk->values[label_count] = json_string_value(json_object_get(member, "path"));
+            put_samples(walk, label_count + 1, member, rest);
+        }
+    }
+}
+
+/* The status counts each bucket by itself; Prometheus wants running totals. */
+static void put_histogram(FILE *out, const char *name, const json_t *histogram)
+{
+    const json_t *bounds = json_object_get(histogram, "bounds");
+    const json_t *counts = json_object_get(histogram, "counts");
+    fprintf(out, "# HELP spillfs_%s_seconds How long each %s took.\n", name, name);
+    fprintf(out, "# TYPE spillfs_%s_seconds histogram\n", name);
+    json_int_t total = 0;
+    for (size_t i = 0; i <= json_array_size(bounds); i++) {
+        char bound[32] = "+Inf";
+        if (i < json_array_size(bounds))
+            snprintf(bound, sizeof bound, "%.9g", json_number_value(json_array_get(bounds, i)));
+        total += json_integer_value(json_array_get(counts, i));
+        fprintf(out, "spillfs_%s_seconds_bucket{le=\"%s\"} %lld\n", name, bound, total);
+    }
+    fprintf(out, "spillfs_%s_seconds_sum %.12g\n", name,
+            json_number_value(json_object_get(histogram, "sum")));
+    fprintf(out, "spillfs_%s_seconds_count %lld\n", name, total);
+}
+
+char *metrics_render(const json_t *status)
+{
+    char *text = NULL;
+    size_t size;
+    FILE *out = open_memstream(&text, &size);
+    if (!out)
+        return NULL;
+
+    fputs("# HELP spillfs_build_info The daemon's version.\n"
+          "# TYPE spillfs_build_info gauge\n"
+          "spillfs_build_info{version=\"" SPILLFS_VERSION "\"} 1\n",
+          out);
+    for (size_t i = 0; i < sizeof families / sizeof *families; i++) {
+        const struct family *family = &families[i];
+        fprintf(out, "# HELP spillfs_%s %s\n", family->name, family->help);
+        fprintf(out, "# TYPE spillfs_%s %s\n", family->name, family->type);
+        put_samples(&(struct walk){.out = out, .family = family}, 0, status, family->path);
+    }
+    const char *name;
+    json_t *histogram;
+    json_object_foreach (json_object_get(status, "histograms"), name, histogram)
+        put_histogram(out, name, histogram);
+
+    int failed = ferror(out);
+    if (fclose(out) || failed) {
+        free(text);
+        return NULL;
+    }
+    return text;
+}
