@@ -1,9 +1,10 @@
-#include "fs/mount/metrics.h"
+#include "fs/mount/metrics_http.h"
 
 #include <dlfcn.h>
 #include <errno.h>
 #include <microhttpd.h>
 #include <netdb.h>
+#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -24,16 +25,16 @@ enum {
     X(queue_response)                                                                              \
     X(destroy_response)
 
-struct metrics_server {
+struct metrics {
     int socket;
     struct MHD_Daemon *daemon;
-    json_t *(*snapshot)(void *context);
+    int (*write)(void *context, FILE *stream);
     void *context;
 #define DECLARE(name) __typeof__(MHD_##name) *(name);
     HTTP_FUNCTIONS(DECLARE)
 };
 
-static int load_library(struct metrics_server *server)
+static int load_library(struct metrics *server)
 {
     void *library = dlopen(HTTP_LIBRARY, RTLD_NOW);
     int missing = !library;
@@ -95,21 +96,7 @@ static int open_socket(const char *address)
     return fd;
 }
 
-int metrics_listen(const char *address, struct metrics_server **out)
-{
-    struct metrics_server *server = calloc(1, sizeof *server);
-    if (!server)
-        return -ENOMEM;
-    server->socket = open_socket(address);
-    int error = server->socket < 0 ? server->socket : load_library(server);
-    if (error)
-        metrics_stop(server);
-    else
-        *out = server;
-    return error;
-}
-
-static enum MHD_Result reply(const struct metrics_server *server, struct MHD_Connection *connection,
+static enum MHD_Result reply(const struct metrics *server, struct MHD_Connection *connection,
                              unsigned code, const char *body)
 {
     struct MHD_Response *response =
@@ -130,26 +117,27 @@ static enum MHD_Result answer(void *context, struct MHD_Connection *connection, 
                               size_t *upload_size, void **request)
 {
     (void)version, (void)upload, (void)upload_size, (void)request;
-    const struct metrics_server *server = context;
+    const struct metrics *server = context;
     if (strcmp(method, "GET") != 0 && strcmp(method, "HEAD") != 0)
         return reply(server, connection, MHD_HTTP_METHOD_NOT_ALLOWED, "Use GET.\n");
     if (strcmp(url, "/metrics") != 0)
         return reply(server, connection, MHD_HTTP_NOT_FOUND, "The metrics are at /metrics.\n");
 
-    json_t *status = server->snapshot(server->context);
-    char *text = status ? metrics_render(status) : NULL;
-    json_decref(status);
+    char *text = NULL;
+    size_t size;
+    FILE *stream = open_memstream(&text, &size);
+    bool failed = !stream || server->write(server->context, stream);
+    if (stream && fclose(stream))
+        failed = true;
     enum MHD_Result result =
-        text ? reply(server, connection, MHD_HTTP_OK, text)
-             : reply(server, connection, MHD_HTTP_SERVICE_UNAVAILABLE, "Out of memory.\n");
+        failed ? reply(server, connection, MHD_HTTP_SERVICE_UNAVAILABLE, "Out of memory.\n")
+               : reply(server, connection, MHD_HTTP_OK, text);
     free(text);
     return result;
 }
 
-int metrics_serve(struct metrics_server *server, json_t *(*snapshot)(void *context), void *context)
+static int serve(struct metrics *server)
 {
-    server->snapshot = snapshot;
-    server->context = context;
     struct MHD_OptionItem options[] = {
         {MHD_OPTION_LISTEN_SOCKET, server->socket, NULL},
         {MHD_OPTION_CONNECTION_LIMIT, MOST_CONNECTIONS, NULL},
@@ -163,7 +151,24 @@ int metrics_serve(struct metrics_server *server, json_t *(*snapshot)(void *conte
     return server->daemon ? 0 : -EIO;
 }
 
-void metrics_stop(struct metrics_server *server)
+int metrics_http_start(const char *address, int (*write)(void *context, FILE *stream),
+                       void *context, struct metrics **out)
+{
+    struct metrics *server = malloc(sizeof *server);
+    if (!server)
+        return -ENOMEM;
+    *server = (struct metrics){.socket = open_socket(address), .write = write, .context = context};
+    int error = server->socket < 0 ? server->socket : load_library(server);
+    if (!error)
+        error = serve(server);
+    if (error)
+        metrics_http_stop(server);
+    else
+        *out = server;
+    return error;
+}
+
+void metrics_http_stop(struct metrics *server)
 {
     if (!server)
         return;

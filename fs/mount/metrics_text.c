@@ -1,7 +1,6 @@
-#include "fs/mount/metrics.h"
+#include "fs/mount/metrics_text.h"
 
-#include <stdio.h>
-#include <stdlib.h>
+#include <inttypes.h>
 #include <string.h>
 
 /* A family's samples are the numbers at `path` in the status. A `*` in the path stands for each
@@ -37,6 +36,7 @@ static const struct family families[] = {
     {"disk_read_bytes_total", "counter", "disk_io.read", {0}, "Bytes read from the disks."},
     {"checkpoints_total", "counter", "checkpoints", {0}, "Times the catalog was made durable."},
     {"errors_total", "counter", "errors.*", {"kind"}, "Operations that failed, by cause."},
+    {"tasks_total", "counter", "lore.tasks", {0}, "Tasks that ran under LORE."},
     {"dumps_total", "counter", "lore.dumps", {0}, "LORE dumps written."},
     {"dump_failures_total", "counter", "lore.failed_dumps", {0}, "LORE dumps that failed."},
     {"dumped_bytes_total", "counter", "lore.dumped_bytes", {0}, "Bytes in the LORE dumps written."},
@@ -99,53 +99,44 @@ static void put_samples(struct walk *walk, size_t label_count, const json_t *nod
     }
 }
 
-/* The status counts each bucket by itself; Prometheus wants running totals. */
-static void put_histogram(FILE *out, const char *name, const json_t *histogram)
+static void put_heading(FILE *out, const char *name, const char *type, const char *help)
 {
-    const json_t *bounds = json_object_get(histogram, "bounds");
-    const json_t *counts = json_object_get(histogram, "counts");
-    fprintf(out, "# HELP spillfs_%s_seconds How long each %s took.\n", name, name);
-    fprintf(out, "# TYPE spillfs_%s_seconds histogram\n", name);
-    json_int_t total = 0;
-    for (size_t i = 0; i <= json_array_size(bounds); i++) {
-        char bound[32] = "+Inf";
-        if (i < json_array_size(bounds))
-            snprintf(bound, sizeof bound, "%.9g", json_number_value(json_array_get(bounds, i)));
-        total += json_integer_value(json_array_get(counts, i));
-        fprintf(out, "spillfs_%s_seconds_bucket{le=\"%s\"} %lld\n", name, bound, total);
-    }
-    fprintf(out, "spillfs_%s_seconds_sum %.12g\n", name,
-            json_number_value(json_object_get(histogram, "sum")));
-    fprintf(out, "spillfs_%s_seconds_count %lld\n", name, total);
+    fprintf(out, "# HELP spillfs_%s %s\n# TYPE spillfs_%s %s\n", name, help, name, type);
 }
 
-char *metrics_render(const json_t *status)
+void metrics_put_status(FILE *out, const json_t *status)
 {
-    char *text = NULL;
-    size_t size;
-    FILE *out = open_memstream(&text, &size);
-    if (!out)
-        return NULL;
-
-    fputs("# HELP spillfs_build_info The daemon's version.\n"
-          "# TYPE spillfs_build_info gauge\n"
-          "spillfs_build_info{version=\"" SPILLFS_VERSION "\"} 1\n",
-          out);
+    put_heading(out, "build_info", "gauge", "The daemon's version.");
+    fputs("spillfs_build_info{version=\"" SPILLFS_VERSION "\"} 1\n", out);
     for (size_t i = 0; i < sizeof families / sizeof *families; i++) {
         const struct family *family = &families[i];
-        fprintf(out, "# HELP spillfs_%s %s\n", family->name, family->help);
-        fprintf(out, "# TYPE spillfs_%s %s\n", family->name, family->type);
+        put_heading(out, family->name, family->type, family->help);
         put_samples(&(struct walk){.out = out, .family = family}, 0, status, family->path);
     }
-    const char *name;
-    json_t *histogram;
-    json_object_foreach (json_object_get(status, "histograms"), name, histogram)
-        put_histogram(out, name, histogram);
+}
 
-    int failed = ferror(out);
-    if (fclose(out) || failed) {
-        free(text);
-        return NULL;
+void metrics_put_histograms(FILE *out, const char *name, const char *help, const char *label,
+                            const char *const *values, const struct histogram *histograms,
+                            size_t count)
+{
+    put_heading(out, name, "histogram", help);
+    for (size_t i = 0; i < count; i++) {
+        char leading[64] = "", only[64] = "";
+        if (label) {
+            snprintf(leading, sizeof leading, "%s=\"%s\",", label, values[i]);
+            snprintf(only, sizeof only, "{%s=\"%s\"}", label, values[i]);
+        }
+        uint64_t total = 0;
+        for (int k = 0; k < HISTOGRAM_BUCKETS; k++) {
+            char bound[32] = "+Inf";
+            if (k < HISTOGRAM_BUCKETS - 1)
+                snprintf(bound, sizeof bound, "%.9g", (double)(UINT64_C(1) << 2 * k) / 1e6);
+            total += histograms[i].buckets[k];
+            fprintf(out, "spillfs_%s_bucket{%sle=\"%s\"} %" PRIu64 "\n", name, leading, bound,
+                    total);
+        }
+        fprintf(out, "spillfs_%s_sum%s %.9f\n", name, only,
+                (double)histograms[i].nanoseconds / 1e9);
+        fprintf(out, "spillfs_%s_count%s %" PRIu64 "\n", name, only, total);
     }
-    return text;
 }

@@ -1,0 +1,16 @@
+/* The HTTP server that Prometheus scrapes. */
+#pragma once
+
+#include <stdio.h>
+
+struct metrics;
+
+/*
+ * Answers GET /metrics at `HOST:PORT` or `[IPV6]:PORT`, from a thread of its own, with what `write`
+ * prints. -EINVAL: an address of another form. -ELIBACC: no libmicrohttpd. Or bind's error.
+ */
+int metrics_http_start(const char *address, int (*write)(void *context, FILE *stream),
+                       void *context, struct metrics **out);
+
+/* Waits for requests in progress and frees the server. Ignores NULL. */
+void metrics_http_stop(struct metrics *server);
