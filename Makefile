@@ -55,11 +55,12 @@ demo: setup-demo all
 
 # Names the libfuse in use, so that what was compiled against another is compiled again.
 FUSE_STAMP := $(BUILD)/libfuse-$(if $(FUSE_PREFIX),deps,system)
-$(filter $(BUILD)/obj/fs/mount/%,$(DAEMON_OBJECTS)): $(FUSE_STAMP)
+FUSE_OBJECTS := $(call objects,$(call sources,fs/mount) fs/cli/doctor.c)
+$(FUSE_OBJECTS): $(FUSE_STAMP)
 $(FUSE_STAMP):
 	@mkdir -p $(@D) && rm -f $(BUILD)/libfuse-* && touch $@
 
-$(BUILD)/obj/fs/mount/%.o: override CPPFLAGS += $(FUSE_CFLAGS)
+$(FUSE_OBJECTS): override CPPFLAGS += $(FUSE_CFLAGS)
 $(BUILD)/obj/%.o: %.c
 	@mkdir -p $(@D)
 	$(CC) $(CPPFLAGS) $(CFLAGS) -MMD -MP -c $< -o $@

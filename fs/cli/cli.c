@@ -52,3 +52,32 @@ int cli_bad_option(int result, char **argv)
         return cli_usage("unknown option '-%c'; see 'spillfs %s --help'", optopt, argv[0]);
     return cli_usage("unknown option '%s'; see 'spillfs %s --help'", option, argv[0]);
 }
+
+void cli_put_json(const json_t *value, size_t flags)
+{
+    json_dumpf(value, stdout, flags | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(15));
+    putchar('\n');
+}
+
+int cli_help(const char *help)
+{
+    puts(help);
+    return EXIT_DONE;
+}
+
+int cli_report_options(int argc, char **argv, const char *help, bool *json)
+{
+    static const struct option options[] = {
+        {"json", no_argument, NULL, 'j'},
+        {"help", no_argument, NULL, 'h'},
+        {0},
+    };
+    for (int option; (option = getopt_long(argc, argv, ":h", options, NULL)) != -1;) {
+        if (option == 'h')
+            return cli_help(help);
+        if (option != 'j')
+            return cli_bad_option(option, argv);
+        *json = true;
+    }
+    return CLI_GO_ON;
+}

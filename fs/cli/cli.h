@@ -1,9 +1,12 @@
 /* What the subcommands share. Each takes its own name as argv[0] and returns the exit status. */
 #pragma once
 
+#include <jansson.h>
+#include <stdbool.h>
 #include <stdio.h>
 
 enum {
+    CLI_GO_ON = -1, /* from an option parser: there is no exit status yet */
     EXIT_DONE = 0,
     EXIT_FAILED = 1,
     EXIT_USAGE = 2,
@@ -18,6 +21,15 @@ int cli_bad_option(int result, char **argv);
 
 /* Writes users' text with control characters escaped, so that it cannot drive a terminal. */
 void cli_put_text(const char *text, FILE *stream);
+
+/* Prints a line of JSON in ASCII, for the same reason. `flags` are Jansson's. */
+void cli_put_json(const json_t *value, size_t flags);
+
+/* Prints a command's help and returns EXIT_DONE. */
+int cli_help(const char *help);
+
+/* Parses the options of a report that has only --json and --help. CLI_GO_ON or an exit status. */
+int cli_report_options(int argc, char **argv, const char *help, bool *json);
 
 int command_mount(int argc, char **argv);
 int command_umount(int argc, char **argv);
