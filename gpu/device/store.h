@@ -1,0 +1,11 @@
+/* The device store over CUDA. */
+#pragma once
+
+#include "gpu/device/gpu.h"
+#include "tiers/device_store.h"
+
+/*
+ * Opens the first visible device. Call it after the daemon's last fork. On failure, which is
+ * -ENODEV without a driver or device, gpu_error() says why. End it with `store->close`.
+ */
+int gpu_store_open(struct device_store **out);

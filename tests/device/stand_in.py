@@ -1,0 +1,57 @@
+"""Runs mounts and their clients on the stand-in for libcuda, and tells it from a real GPU.
+
+    device = StandIn(tmp_path)
+    mount = make_mount("--device-quota", "16M", env=device.env)
+    run(sys.executable, "-c", CLIENT, env=device.env)
+
+A process keeps the first driver that it loads, so clients must be processes of their own. There,
+tests.device.cuda.Cuda reaches device memory on the stand-in and on a GPU alike.
+"""
+
+import ctypes
+import functools
+import mmap
+import re
+import sys
+
+import pytest
+
+from tests.support import BUILD, REPO, run
+
+FOLDER = BUILD / "tests" / "device" / "libcuda"
+_CONTROL_HEADER = (REPO / "tests" / "device" / "libcuda" / "control.h").read_text()
+
+
+class Control(ctypes.Structure):
+    """struct stand_in_control, whose header explains each field."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for names in re.findall(r"_Atomic int64_t ([\w, ]+);", _CONTROL_HEADER)
+        for name in names.split(", ")
+    )
+
+
+class StandIn:
+    """One imitated device. `env` selects it, and `control` delays it, breaks it and counts."""
+
+    def __init__(self, folder, name="stand-in"):
+        assert (FOLDER / "libcuda.so.1").exists(), "run `make test-programs`"
+        path = folder / name
+        path.write_bytes(bytes(mmap.PAGESIZE))
+        with path.open("r+b") as file:
+            self.control = Control.from_buffer(mmap.mmap(file.fileno(), 0))
+        self.env = {"LD_LIBRARY_PATH": str(FOLDER), "STAND_IN_CONTROL": str(path)}
+
+
+@functools.cache
+def gpu_name():
+    """The name of this machine's GPU. None without one, and for the stand-in."""
+    script = "from tests.device.cuda import Cuda; print(Cuda().name)"
+    name = run(sys.executable, "-c", script, check=False, cwd=REPO).stdout.strip()
+    return name if name and "stand-in" not in name else None
+
+
+def skip_without_gpu():
+    if gpu_name() is None:
+        pytest.skip("needs a GPU")
