@@ -11,6 +11,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests import support  # noqa: E402
 from tests.support.cmocka import CmockaProgram  # noqa: E402
+from tests.support.faults import Faults  # noqa: E402
 from tests.support.mounts import DEFAULT_DEADLINE  # noqa: E402
 
 # Set in the environment so that the programs which tests start use this build too.
@@ -108,6 +109,18 @@ def make_mount(request):
 def mount(make_mount):
     """A fresh mount with a 32 MiB host quota."""
     return make_mount()
+
+
+@pytest.fixture
+def make_faulty_mount(make_mount):
+    """As make_mount, but returns the mount and the Faults that control its daemon."""
+
+    def make(*options, start=True, **settings):
+        mount = make_mount(*options, start=False, **settings)
+        faults = Faults(mount)
+        return mount.start() if start else mount, faults
+
+    return make
 
 
 @pytest.fixture(scope="session")

@@ -100,6 +100,7 @@ class Mount:
         self.path.mkdir()
         self.host_dir = None
         self.daemon = None
+        self.exit_status = None
         self._log_path = self.scratch / "log"
         self._log_path.touch()
         self._watchdog = None
@@ -184,8 +185,8 @@ class Mount:
         """Waits for the daemon to end, and returns its exit status."""
         os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
         self._watchdog.communicate(b"\n")
-        daemon, self.daemon = self.daemon, None
-        return daemon.wait()
+        self.exit_status, self.daemon = self.daemon.wait(), None
+        return self.exit_status
 
     def kill(self):
         """kill -9. The dead mount and the RAM tier stay."""

@@ -9,3 +9,4 @@ SPILLFS = BUILD / "bin" / "spillfs"
 LIBRARY = BUILD / "lib" / "libspillfs.so"
 SHARED_DATA = REPO.parent / "shared" / "data"
 SOAK = os.environ.get("SPILLFS_SOAK") == "1"
+SANITIZED = "SPILLFS_SANITIZER" in os.environ

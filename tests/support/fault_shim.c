@@ -1,0 +1,281 @@
+/* Preloaded into the daemon by tests, so that the released binary holds no injection code.
+ *
+ * SPILLFS_TEST_FAULTS names a file holding a struct control that faults.py changes while the daemon
+ * runs. SPILLFS_TEST_JOURNAL names a log of what was written and what was synced, from which
+ * faults.py works out what a power cut would keep. */
+#include <dirent.h>
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <link.h>
+#include <lmdb.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+/* The order of both enums and the layout of both structs are mirrored in faults.py. */
+enum site {
+    ALLOCATE,
+    DISK_WRITE,
+    DISK_READ,
+    DISK_FALLOCATE,
+    SYNC,
+    HOST_WRITE,
+    HOST_FALLOCATE,
+    COMMIT,
+    DURABLE_COMMIT,
+    SITE_COUNT,
+    NO_SITE = SITE_COUNT,
+};
+
+enum action {
+    PASS,
+    FAIL,
+    DELAY,
+    HOLD,
+    KILL
+};
+
+struct rule {
+    _Atomic int64_t action, nth, lasting, argument, calls, fired;
+};
+
+struct control {
+    struct rule rules[SITE_COUNT];
+    char only_under[256];
+};
+
+/* NOLINTBEGIN(bugprone-macro-parentheses,readability-inconsistent-declaration-parameter-name) */
+#define EXPORT __attribute__((visibility("default")))
+#define REAL(name)                                                                                 \
+    ({                                                                                             \
+        static void *_Atomic address;                                                              \
+        if (!address)                                                                              \
+            address = dlsym(RTLD_NEXT, #name);                                                     \
+        (__typeof__(&name))address;                                                                \
+    })
+
+static struct control *control;
+static int journal = -1;
+static _Atomic int64_t clock_ticks;
+static struct {
+    uintptr_t start, end;
+} failing_code[8];
+static size_t failing_code_count;
+
+/* Only the daemon, LMDB and zstd see allocations fail: libfuse would drop a RELEASE unseen. */
+static int note_failing_code(struct dl_phdr_info *object, size_t size, void *unused)
+{
+    (void)size, (void)unused;
+    const char *name = object->dlpi_name;
+    if (*name && !strstr(name, "liblmdb") && !strstr(name, "libzstd"))
+        return 0;
+    for (int i = 0; i < object->dlpi_phnum; i++) {
+        const ElfW(Phdr) *header = &object->dlpi_phdr[i];
+        if (header->p_type != PT_LOAD || !(header->p_flags & PF_X) ||
+            failing_code_count == sizeof failing_code / sizeof *failing_code)
+            continue;
+        uintptr_t start = object->dlpi_addr + header->p_vaddr;
+        failing_code[failing_code_count].start = start;
+        failing_code[failing_code_count++].end = start + header->p_memsz;
+    }
+    return 0;
+}
+
+__attribute__((constructor)) static void attach(void)
+{
+    const char *path = getenv("SPILLFS_TEST_FAULTS");
+    int fd = path ? open(path, O_RDWR | O_CLOEXEC) : -1;
+    if (fd < 0)
+        return;
+    dl_iterate_phdr(note_failing_code, NULL);
+    void *shared = mmap(NULL, sizeof *control, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    close(fd);
+    if (shared == MAP_FAILED)
+        abort();
+    control = shared;
+    path = getenv("SPILLFS_TEST_JOURNAL");
+    if (path)
+        journal = open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
+}
+
+/* Applies the site's rule. True, with errno set, if the call must fail. */
+static bool strikes(enum site site)
+{
+    if (!control || site == NO_SITE)
+        return false;
+    struct rule *rule = &control->rules[site];
+    int64_t action = rule->action;
+    int64_t call = ++rule->calls;
+    if (action == PASS || call < rule->nth || (call > rule->nth && !rule->lasting))
+        return false;
+    rule->fired++;
+    if (action == KILL) {
+        kill(getpid(), SIGKILL);
+        pause();
+    }
+    if (action == DELAY)
+        usleep((useconds_t)rule->argument * 1000);
+    while (action == HOLD && rule->action == HOLD)
+        usleep(1000);
+    if (action == FAIL)
+        errno = (int)rule->argument;
+    return action == FAIL;
+}
+
+static bool allocation_fails(const void *caller)
+{
+    for (size_t i = 0; control && i < failing_code_count; i++)
+        if ((uintptr_t)caller >= failing_code[i].start && (uintptr_t)caller < failing_code[i].end)
+            return strikes(ALLOCATE);
+    return false;
+}
+
+#define ALLOCATOR(type, name, parameters, arguments, failure)                                      \
+    EXPORT type name parameters                                                                    \
+    {                                                                                              \
+        return allocation_fails(__builtin_return_address(0)) ? (failure) : REAL(name) arguments;   \
+    }
+
+ALLOCATOR(void *, malloc, (size_t size), (size), NULL)
+ALLOCATOR(void *, calloc, (size_t count, size_t size), (count, size), NULL)
+ALLOCATOR(void *, realloc, (void *old, size_t size), (old, size), NULL)
+ALLOCATOR(void *, reallocarray, (void *old, size_t count, size_t size), (old, count, size), NULL)
+ALLOCATOR(void *, aligned_alloc, (size_t align, size_t size), (align, size), NULL)
+ALLOCATOR(int, posix_memalign, (void **out, size_t align, size_t size), (out, align, size), ENOMEM)
+ALLOCATOR(char *, strdup, (const char *text), (text), NULL)
+
+static void path_of(int fd, char path[PATH_MAX])
+{
+    char link[32];
+    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    ssize_t length = control ? readlink(link, path, PATH_MAX - 1) : 0;
+    path[length > 0 ? length : 0] = '\0';
+}
+
+static bool selected(const char *path)
+{
+    return *path && !strncmp(path, control->only_under, strlen(control->only_under));
+}
+
+static enum site site_of(const char *path, enum site on_disk, enum site on_host)
+{
+    if (!selected(path))
+        return NO_SITE;
+    if (strstr(path, ".seg"))
+        return on_disk;
+    return strstr(path, "/data/") ? on_host : NO_SITE;
+}
+
+static void record(const char *event, int64_t tick, int64_t offset, int64_t size, const char *path)
+{
+    if (journal < 0)
+        return;
+    char line[PATH_MAX + 128];
+    int length = snprintf(line, sizeof line, "%s %lld %lld %lld %s\n", event, (long long)tick,
+                          (long long)offset, (long long)size, path);
+    if (write(journal, line, (size_t)length) != length)
+        abort();
+}
+
+EXPORT ssize_t pwritev(int fd, const struct iovec *parts, int count, off_t offset)
+{
+    char path[PATH_MAX];
+    path_of(fd, path);
+    enum site site = site_of(path, DISK_WRITE, HOST_WRITE);
+    if (strikes(site))
+        return -1;
+    if (site != DISK_WRITE)
+        return REAL(pwritev)(fd, parts, count, offset);
+    int64_t size = 0;
+    for (int i = 0; i < count; i++)
+        size += (int64_t)parts[i].iov_len;
+    record("writing", 0, offset, size, path);
+    ssize_t written = REAL(pwritev)(fd, parts, count, offset);
+    if (written >= 0)
+        record("written", ++clock_ticks, offset, size, path);
+    return written;
+}
+
+EXPORT ssize_t pwrite(int fd, const void *bytes, size_t size, off_t offset)
+{
+    return pwritev(fd, &(struct iovec){(void *)bytes, size}, 1, offset);
+}
+
+EXPORT ssize_t preadv(int fd, const struct iovec *parts, int count, off_t offset)
+{
+    char path[PATH_MAX];
+    path_of(fd, path);
+    return strikes(site_of(path, DISK_READ, NO_SITE)) ? -1 : REAL(preadv)(fd, parts, count, offset);
+}
+
+EXPORT ssize_t pread(int fd, void *bytes, size_t size, off_t offset)
+{
+    return preadv(fd, &(struct iovec){bytes, size}, 1, offset);
+}
+
+EXPORT int fallocate(int fd, int mode, off_t offset, off_t size)
+{
+    char path[PATH_MAX];
+    path_of(fd, path);
+    if (strikes(site_of(path, DISK_FALLOCATE, HOST_FALLOCATE)))
+        return -1;
+    return REAL(fallocate)(fd, mode, offset, size);
+}
+
+/* A sync covers the writes that ended before it began, and the names then in a folder. */
+static int sync_with(int (*real_sync)(int), int fd)
+{
+    char path[PATH_MAX];
+    path_of(fd, path);
+    if (selected(path) && strikes(SYNC))
+        return -1;
+    int64_t tick = ++clock_ticks;
+    DIR *folder = journal < 0 ? NULL : opendir(path);
+    if (folder) {
+        for (struct dirent *entry; (entry = readdir(folder));)
+            record("named", tick, 0, 0, entry->d_name);
+        closedir(folder);
+    }
+    int result = real_sync(fd);
+    if (result == 0)
+        record("synced", tick, 0, 0, path);
+    return result;
+}
+
+EXPORT int fsync(int fd)
+{
+    return sync_with(REAL(fsync), fd);
+}
+
+EXPORT int fdatasync(int fd)
+{
+    return sync_with(REAL(fdatasync), fd);
+}
+
+EXPORT int mdb_txn_commit(MDB_txn *txn)
+{
+    unsigned flags = 0;
+    REAL(mdb_env_get_flags)(REAL(mdb_txn_env)(txn), &flags);
+    if (!strikes(flags & MDB_NOSYNC ? COMMIT : DURABLE_COMMIT))
+        return REAL(mdb_txn_commit)(txn);
+    int error = errno;
+    REAL(mdb_txn_abort)(txn);
+    return error;
+}
+
+/* What code built with _FILE_OFFSET_BITS=64 calls. */
+EXPORT __typeof__(pwrite64) pwrite64 __attribute__((alias("pwrite")));
+EXPORT __typeof__(pwritev64) pwritev64 __attribute__((alias("pwritev")));
+EXPORT __typeof__(pread64) pread64 __attribute__((alias("pread")));
+EXPORT __typeof__(preadv64) preadv64 __attribute__((alias("preadv")));
+EXPORT __typeof__(fallocate64) fallocate64 __attribute__((alias("fallocate")));
+/* NOLINTEND(bugprone-macro-parentheses,readability-inconsistent-declaration-parameter-name) */
