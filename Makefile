@@ -44,6 +44,7 @@ include scripts/lint.mk
 .PHONY: all test test-programs demo clean
 all: $(BUILD)/bin/spillfs $(BUILD)/lib/libspillfs.so
 test-programs: all $(TEST_PROGRAMS)
+bench-programs: all $(BENCH_PROGRAMS)
 $(TEST_PROGRAMS:$(BUILD)/%=$(BUILD)/obj/%.o): | setup-test
 
 # `make test TESTS='tests/mount -k rename'` passes arguments to pytest.

@@ -1,6 +1,14 @@
-# `make bench ROWS='write spill.columnar' BENCH_FLAGS='--runs 3'` runs some rows only.
-.PHONY: bench bench-programs
-bench-programs: all $(BENCH_PROGRAMS)
+.PHONY: bench bench-programs bench-publish
+BENCH_PROGRAMS += $(BUILD)/bench/drive
 
+$(BUILD)/bench/drive: $(BUILD)/obj/scripts/bench/drive.o
+	@mkdir -p $(@D)
+	$(CC) $(CFLAGS) $(LDFLAGS) $^ -o $@
+
+# `make bench ROWS='write spill.auto' BENCH_FLAGS='--runs 3'` runs some rows only.
 bench: setup-bench bench-programs
 	@SPILLFS_BUILD=$(BUILD) $(PYTHON) scripts/bench/run.py $(BENCH_FLAGS) $(patsubst %,'%',$(ROWS))
+
+# Puts the last run's results into docs/performance.md.
+bench-publish: setup-bench
+	@SPILLFS_BUILD=$(BUILD) $(PYTHON) scripts/bench/publish.py $(RESULTS)

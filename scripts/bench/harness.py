@@ -63,6 +63,10 @@ def call(*command: str | Path | int) -> str:
     return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def filesystem_of(path: Path) -> str:
+    return call("findmnt", "-no", "FSTYPE", "-T", path).split()[-1]
+
+
 def timed(run: Run | None) -> float:
     if run is None:
         raise ValueError("compare() needs a run for every peer")

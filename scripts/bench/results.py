@@ -87,6 +87,16 @@ class Report:
             del row["speed"], row["met"]
         return cls(**document | {"results": [Result(**row) for row in document["results"]]})
 
+    def update(self, later: "Report") -> None:
+        """Takes the rows of a later run, in place of any with the same name and peer."""
+        rows = {(row.name, row.peer): row for row in self.results + later.results}
+        self.results = list(rows.values())
+        measured = {row.name for row in self.results}
+        self.skipped, self.failed = (
+            {names: why for names, why in absent.items() if not measured >= set(names.split())}
+            for absent in (self.skipped | later.skipped, self.failed | later.failed)
+        )
+
     def table(self) -> str:
         rows = [HEADINGS, *(result.cells() for result in self.results)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -11,7 +11,7 @@ import time
 import traceback
 from pathlib import Path
 
-from harness import BENCHMARKS, BUILD, ROOT, SPILLFS, Bench, Benchmark, Skip, call
+from harness import BENCHMARKS, BUILD, ROOT, SPILLFS, Bench, Benchmark, Skip, call, filesystem_of
 from results import Report
 
 
@@ -23,7 +23,7 @@ def describe_machine(scratch: Path) -> dict[str, str]:
         "cores": str(len(os.sched_getaffinity(0))),
         "memory": f"{memory / 2**30:.0f} GiB",
         "kernel": platform.release().split("-")[0],
-        "filesystem": call("findmnt", "-no", "FSTYPE", "-T", scratch).split()[-1],
+        "filesystem": filesystem_of(scratch),
         "user": "root" if os.geteuid() == 0 else "unprivileged",
         "version": call(SPILLFS, "--version").strip(),
     }
