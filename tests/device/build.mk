@@ -6,3 +6,18 @@ $(BUILD)/obj/tests/device/libcuda/%.o: override CFLAGS += -Wno-unused-parameter
 $(STAND_IN): $(call objects,$(wildcard tests/device/libcuda/*.c))
 	@mkdir -p $(@D)
 	$(CC) $(CFLAGS) $(LDFLAGS) -shared -Wl,-soname,libcuda.so.1 $^ -o $@
+
+WORKSPACE_TESTS := $(foreach place,host stand_in gpu,$(BUILD)/tests/device/test_$(place)_workspaces)
+$(WORKSPACE_TESTS): $(BUILD)/tests/%: $(BUILD)/obj/tests/%.o \
+		$(call objects,tests/device/workspace_cases.c $(call sources,gpu/device))
+	@mkdir -p $(@D)
+	$(CC) $(CFLAGS) $(LDFLAGS) $^ -o $@ -lcmocka -ldl
+
+$(BUILD)/obj/tests/device/test_driver_abi.o: override CPPFLAGS += $(if $(NVCC),$(CUDA_CPPFLAGS) \
+	-DCUDA_STUB='"$(CUDA_HOME_FOUND)/lib64/stubs/libcuda.so"')
+
+# Python tests load the kernels from this file.
+TEST_PROGRAMS += $(if $(NVCC),$(BUILD)/tests/device/kernels.fatbin)
+$(BUILD)/tests/device/kernels.fatbin: $(BUILD)/obj/tests/device/kernels.fatbin
+	@mkdir -p $(@D)
+	cp $< $@

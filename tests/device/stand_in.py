@@ -11,6 +11,7 @@ tests.device.cuda.Cuda reaches device memory on the stand-in and on a GPU alike.
 import ctypes
 import functools
 import mmap
+import os
 import re
 import sys
 
@@ -41,7 +42,8 @@ class StandIn:
         path.write_bytes(bytes(mmap.PAGESIZE))
         with path.open("r+b") as file:
             self.control = Control.from_buffer(mmap.mmap(file.fileno(), 0))
-        self.env = {"LD_LIBRARY_PATH": str(FOLDER), "STAND_IN_CONTROL": str(path)}
+        search = filter(None, [str(FOLDER), os.environ.get("LD_LIBRARY_PATH")])
+        self.env = {"LD_LIBRARY_PATH": ":".join(search), "STAND_IN_CONTROL": str(path)}
 
 
 @functools.cache
