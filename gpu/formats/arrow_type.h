@@ -70,7 +70,7 @@ struct arrow_type {
     enum arrow_kind kind;
     enum arrow_layout layout;
     int32_t width; /* bytes in a value or an offset; items in a fixed list */
-    int32_t unit;  /* as IPC numbers it: s, ms, us, ns; for dates day, ms */
+    int32_t unit;  /* IPC's number for a time unit, a float's precision or a union's mode */
     int32_t precision, scale;
     bool is_signed;
     const char *detail; /* inside the format: a timestamp's zone, a union's type ids */
@@ -85,6 +85,8 @@ struct arrow_byte_view {
 
 /* 0, or -EINVAL for a format that Arrow does not define. */
 int arrow_type_parse(const char *format, struct arrow_type *type);
+/* The format up to its parameters, or NULL. Not for integers. */
+const char *arrow_format_stem(enum arrow_kind kind, int32_t unit);
 /* Maps each of a union's type ids to its child, or to -1. Returns their number, or -EINVAL. */
 int arrow_union_children(const struct arrow_type *type, int8_t children[ARROW_UNION_IDS]);
 
@@ -109,6 +111,12 @@ void arrow_schema_release(struct ArrowSchema *schema);
 void arrow_array_release(struct ArrowArray *array);
 void arrow_stream_release(struct ArrowArrayStream *stream);
 
+/* The callbacks of a stream, with a negative errno and its message. */
+int arrow_stream_schema(struct ArrowArrayStream *stream, struct ArrowSchema *out,
+                        struct arrow_error *error);
+int arrow_stream_next(struct ArrowArrayStream *stream, struct ArrowArray *out,
+                      struct arrow_error *error);
+
 static inline bool arrow_bit(const void *bits, int64_t index)
 {
     return ((const uint8_t *)bits)[index >> 3] >> (index & 7) & 1;
@@ -128,6 +136,23 @@ static inline int64_t arrow_integer(const void *values, int64_t index, int width
     default:
         return ((const int64_t *)values)[index];
     }
+}
+
+static inline void arrow_set_integer(void *values, int64_t index, int width, int64_t value)
+{
+    if (width == 1)
+        ((int8_t *)values)[index] = (int8_t)value;
+    else if (width == 2)
+        ((int16_t *)values)[index] = (int16_t)value;
+    else if (width == 4)
+        ((int32_t *)values)[index] = (int32_t)value;
+    else
+        ((int64_t *)values)[index] = value;
+}
+
+static inline bool arrow_has_validity(enum arrow_layout layout)
+{
+    return layout != ARROW_LAYOUT_NULL && layout < ARROW_LAYOUT_SPARSE_UNION;
 }
 
 int64_t arrow_count_bits(const void *bits, int64_t first, int64_t count);
