@@ -14,12 +14,14 @@ struct window {
     struct ipc_region *region;
     uint64_t offset;
     struct op_view view;
+    bool is_held; /* and so counted in the pool's `pinned` */
 };
 
 struct ipc_pool {
     struct ipc_counted counted;
     struct ipc_source source;
     struct window *reading;
+    _Atomic uint64_t pinned;
     pthread_mutex_t lock; /* guards the two below */
     uint64_t used, charged;
 };
@@ -41,7 +43,7 @@ struct kept {
 struct ipc_hold {
     struct ipc_counted counted;
     struct ipc_pool *pool;
-    uint64_t room, pin_room;
+    uint64_t room, pin_limit;
     struct kept *kept;
     struct window *recent[RECENT_WINDOWS];
     size_t window_count;
@@ -232,6 +234,8 @@ static void destroy_window(void *self)
 {
     struct window *window = self;
     const struct op_env *env = window->region->pool->source.env;
+    if (window->is_held)
+        window->region->pool->pinned -= window->view.length;
     env->release(env->context, &window->view, NULL);
     ipc_release(window->region);
 }
@@ -320,7 +324,7 @@ struct ipc_hold *ipc_hold_new(struct ipc_pool *pool, uint64_t limit, uint64_t pi
     if (hold) {
         hold->pool = ipc_retain(pool);
         hold->room = limit;
-        hold->pin_room = pin_limit;
+        hold->pin_limit = pin_limit;
     }
     return hold;
 }
@@ -364,12 +368,13 @@ static int pin(struct ipc_hold *hold, struct ipc_span span, const void **out)
         if (*out)
             return 0;
     }
-    uint64_t cost = chunks_around(span).length;
-    if (cost > hold->pin_room)
-        return 0;
     struct window *window = hold->pool->reading;
+    bool is_open = find_in_window(window, span);
+    uint64_t cost = is_open && window->is_held ? 0 : chunks_around(span).length;
+    if (!hold->pin_limit || hold->pool->pinned + cost > hold->pin_limit)
+        return 0;
     int err = 0;
-    if (find_in_window(window, span))
+    if (is_open)
         ipc_retain(window);
     else
         err = open_window(span, &window);
@@ -377,7 +382,10 @@ static int pin(struct ipc_hold *hold, struct ipc_span span, const void **out)
         err = keep(hold, window);
     if (err)
         return err;
-    hold->pin_room -= cost;
+    if (!window->is_held) {
+        window->is_held = true;
+        hold->pool->pinned += window->view.length;
+    }
     hold->recent[hold->window_count++ % RECENT_WINDOWS] = window;
     *out = find_in_window(window, span);
     return 0;

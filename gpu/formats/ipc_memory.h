@@ -60,7 +60,7 @@ static inline bool ipc_contains(struct ipc_span span, uint64_t offset, uint64_t 
     return offset <= span.length && length <= span.length - offset;
 }
 
-/* It hands out at most `limit` bytes, and copies instead of pinning more than `pin_limit`. */
+/* It hands out at most `limit` bytes, and copies once all holds pin `pin_limit` together. */
 struct ipc_hold *ipc_hold_new(struct ipc_pool *pool, uint64_t limit, uint64_t pin_limit);
 uint64_t ipc_hold_room(const struct ipc_hold *hold);
 /* The span's bytes, aligned, in place if possible. */

@@ -1,6 +1,6 @@
 /*
  * How a batch stays within `memory`: the bytes that it hands out may be a third of it, and the
- * chunks that it pins for them two thirds. What would pin more is copied. The number of rows is a
+ * chunks that all live batches pin two thirds. What would pin more is copied. The number of rows is a
  * guess from the record batch's size, halved until they fit.
  */
 #include "gpu/formats/ipc_reader.h"
