@@ -3,9 +3,9 @@ setup = $(if $(filter no,$(SETUP)),:,scripts/setup/setup.sh $(DEPS) $(1))
 
 .PHONY: setup setup-test setup-demo setup-bench setup-lint
 setup:
-	@$(call setup,build demo python test bench lint)
+	@$(call setup,build demo python test deb bench lint)
 setup-test:
-	@$(call setup,demo python test)
+	@$(call setup,demo python test deb)
 setup-demo:
 	@$(call setup,demo)
 setup-bench setup-lint: setup-%:

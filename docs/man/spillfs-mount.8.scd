@@ -1,0 +1,81 @@
+spillfs-mount(8)
+
+# NAME
+
+spillfs-mount - mount a spillfs state directory
+
+# SYNOPSIS
+
+*spillfs mount* [_OPTION_...] _STATE_DIR_ _MOUNTPOINT_
+
+*mount -t fuse.spillfs* _STATE_DIR_ _MOUNTPOINT_ [*-o* _OPTIONS_]
+
+# DESCRIPTION
+
+Starts the daemon and returns once the mount serves. _STATE_DIR_ holds the
+catalog and, by default, the disk tier; it is made if absent. A dead mount left
+at _MOUNTPOINT_ is cleared, and its files are recovered.
+
+Quotas that are not given are picked from the machine's size and logged. Sizes
+and durations are written as in *spillfs*(1).
+
+SIGTERM unmounts cleanly, as *spillfs umount* does.
+
+# OPTIONS
+
+*--host-quota* _SIZE_
+	The most RAM that buffers may take; at least 16M.
+
+*--disk-quota* _SIZE_
+	The most disk space, after compression.
+
+*--device-quota* _SIZE_
+	The most GPU memory. A percentage is of what is free at the start.
+
+*--disk* _DIR_
+	A folder for the disk tier. Repeat it to use several disks.
+
+*--host-dir* _DIR_
+	A folder on a tmpfs for the host tier. By default root gets a tmpfs of its
+	own under _/run/spillfs_, and other users a private folder in _/dev/shm_.
+
+*--compress* auto|always|never
+	*auto*, the default, compresses as much as the cores keep up with, and all
+	that shrinks once the disk tier is filling.
+
+*--wait* _DURATION_
+	How long a caller may wait for room before it gets an error.
+
+*--metrics* _ADDR_:_PORT_
+	Serves Prometheus text at _/metrics_ over HTTP, with no authentication.
+
+*--log* _FILE_
+	Logs there instead of to syslog.
+
+*-f*
+	Stays in the foreground and logs to standard error.
+
+*-o* _OPTION_[,_OPTION_...]
+	The options above by name, as in *host-quota=8G*; FUSE's, such as
+	*allow_other*; and those of *fstab*(5), such as *nofail* and *noatime*.
+
+# FILES
+
+_/etc/default/spillfs_
+	*STATE_DIR*, *MOUNTPOINT* and *OPTIONS* for _spillfs.service_.
+
+# EXAMPLES
+
+```
+spillfs mount /var/lib/spillfs /mnt/spill --host-quota 25% -o allow_other
+```
+
+In _/etc/fstab_:
+
+```
+/var/lib/spillfs /mnt/spill fuse.spillfs host-quota=8G,allow_other,nofail 0 0
+```
+
+# SEE ALSO
+
+*spillfs*(1), *spillfs*(7), *mount.fuse3*(8)
