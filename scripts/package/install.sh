@@ -31,11 +31,11 @@ put_template() {
 
 # Copies the libraries that were taken from DEPS, so that the checkout can be removed.
 put_private_libraries() {
-    local name path deps
-    deps=$(readlink -f "$DEPS")
+    local name path private
+    private=$(readlink -f "$DEPS")
     while read -r name _ path; do
         path=$(readlink -f "${path% (*}") || continue
-        [[ $path == "$deps"/* ]] || continue
+        [[ $path == "$private"/* ]] || continue
         put 644 "$path" "lib/spillfs/$name"
         patchelf --set-rpath "\$ORIGIN" "$root/lib/spillfs/$name"
         [[ $name == libfuse3* ]] || continue
