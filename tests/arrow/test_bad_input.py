@@ -80,8 +80,8 @@ def test_concatenated_streams_are_not_read_in_part():
 
 def test_big_endian():
     # pyarrow writes only this machine's order, so this is the smallest schema that is not.
-    message = struct.pack("<I6Hi2BhIq", 16, 12, 20, 6, 4, 8, 12, 12, 1, 0, 4, 20, 0)
-    schema = struct.pack("<4Hih2x", 6, 8, 4, 0, 8, 1)
+    message = struct.pack("<I5H2xiBxhI", 16, 10, 12, 6, 4, 8, 12, 1, 4, 12)
+    schema = struct.pack("<4Hih2x2I", 8, 12, 4, 8, 8, 1, 4, 0)
     metadata = message + schema + bytes(4)
     data = struct.pack("<Ii", 0xFFFFFFFF, len(metadata)) + metadata
     assert pa.ipc.open_stream(data).schema.names == []

@@ -53,8 +53,7 @@ def test_every_type(tmp_path, form, codec):
 @pytest.mark.parametrize("form", FORMS)
 def test_no_batches_and_no_rows(form):
     table = every_type(5)
-    assert_same_table(read(encode(table.schema.empty_table().select([0, 23]), form)),
-                      table.select([0, 23]).slice(0, 0))
+    assert_same_table(read(encode(pa.Table.from_batches([], table.schema), form)), table[:0])
     assert_same_table(read(encode([table.to_batches()[0].slice(0, 0)], form)), table.slice(0, 0))
 
 
@@ -138,4 +137,5 @@ def test_pandas_and_polars(tmp_path, codec):
             ours = transcode(source, "file", memory=KIB)
             assert ours.stderr == ""
             assert_same_table(decode(ours.stdout), expected)
-        assert pl.read_ipc(ours.stdout)["s"].to_list() == expected["s"].to_pylist()
+    ours = transcode(tmp_path / "polars-file", "file").stdout
+    assert pl.read_ipc(ours).equals(pl.from_pandas(frame))
