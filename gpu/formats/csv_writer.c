@@ -131,8 +131,8 @@ static void put_date(FILE *out, int64_t days)
 static void put_time(FILE *out, int64_t ticks, int32_t unit)
 {
     int64_t fraction, second, minute;
-    int64_t hour = divide(divide(divide(ticks, ticks_per_second[unit], &fraction), 60, &second), 60,
-                          &minute);
+    int64_t hour =
+        divide(divide(divide(ticks, ticks_per_second[unit], &fraction), 60, &second), 60, &minute);
     fprintf(out, "%02" PRId64 ":%02" PRId64 ":%02" PRId64, hour, minute, second);
     if (unit)
         fprintf(out, ".%0*" PRId64, 3 * unit, fraction);

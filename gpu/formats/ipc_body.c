@@ -199,7 +199,8 @@ int ipc_body_add(struct ipc_body *body, const struct ArrowSchema *schema,
 static void link_vector(struct fb_builder *builder, const struct fb_field *field,
                         const struct fb_builder *elements, size_t size)
 {
-    fb_link(builder, field->at, fb_put_vector(builder, elements->data, elements->size / size, size));
+    fb_link(builder, field->at,
+            fb_put_vector(builder, elements->data, elements->size / size, size));
 }
 
 size_t ipc_body_describe(const struct ipc_body *body, int64_t rows, struct fb_builder *builder)

@@ -173,9 +173,9 @@ static int take_block(struct ipc_messages *messages, struct arrow_error *error)
     if ((uint64_t)block.offset <= messages->input.length) {
         messages->next_position = (uint64_t)block.offset;
         int err = take_message(messages, error);
-        if (err ||
-            (messages->current.kind == (is_dictionary ? IPC_HEADER_DICTIONARY : IPC_HEADER_RECORDS) &&
-             messages->current.body.length == (uint64_t)block.body_length))
+        if (err || (messages->current.kind ==
+                        (is_dictionary ? IPC_HEADER_DICTIONARY : IPC_HEADER_RECORDS) &&
+                    messages->current.body.length == (uint64_t)block.body_length))
             return err;
     }
     return arrow_fail(error, -EBADMSG, "its footer lists a message that is not there");
@@ -312,7 +312,8 @@ static const char *other_format(const uint8_t *head, size_t size)
         return NULL;
     for (size_t i = 0; i < size; i++)
         if (head[i] < ' ' && head[i] != '\t' && head[i] != '\n' && head[i] != '\r')
-            return "is not an Arrow IPC file or stream; write it with pyarrow.feather.write_feather";
+            return "is not an Arrow IPC file or stream; write it with "
+                   "pyarrow.feather.write_feather";
     return text;
 }
 
@@ -325,7 +326,8 @@ int ipc_messages_open(struct ipc_messages *messages, const struct ipc_source *so
     messages->fd = source->fd;
     if (source->buffer) {
         messages->input.length = source->size;
-        err = ipc_region_wrap(messages->pool, source->buffer, source->size, &messages->input.region);
+        err =
+            ipc_region_wrap(messages->pool, source->buffer, source->size, &messages->input.region);
     }
     if (!err)
         err = take(messages, head, sizeof head, &size);

@@ -1,7 +1,7 @@
 /*
  * How a batch stays within `memory`: the bytes that it hands out may be a third of it, and the
- * chunks that all live batches pin two thirds. What would pin more is copied. The number of rows is a
- * guess from the record batch's size, halved until they fit.
+ * chunks that all live batches pin two thirds. What would pin more is copied. The number of rows is
+ * a guess from the record batch's size, halved until they fit.
  */
 #include "gpu/formats/ipc_reader.h"
 
@@ -79,8 +79,8 @@ static int choose(struct ipc_reader *reader, const size_t *columns, size_t count
     const struct ArrowSchema *input = &reader->input_schema;
     struct ArrowSchema schema = {0};
     const struct ipc_field **chosen = (const struct ipc_field **)calloc(count + 1, sizeof *chosen);
-    int err = chosen ? arrow_schema_init(&schema, "+s", "", input->metadata, 0, (int64_t)count)
-                     : -ENOMEM;
+    int err =
+        chosen ? arrow_schema_init(&schema, "+s", "", input->metadata, 0, (int64_t)count) : -ENOMEM;
     for (size_t i = 0; !err && i < count; i++) {
         chosen[i] = &reader->root.children[columns ? columns[i] : i];
         err = arrow_schema_copy(chosen[i]->schema, schema.children[i]);
@@ -341,6 +341,6 @@ static void stream_release(struct ArrowArrayStream *stream)
 
 void ipc_reader_export(struct ipc_reader *reader, struct ArrowArrayStream *out)
 {
-    *out = (struct ArrowArrayStream){stream_schema, stream_next, stream_error, stream_release,
-                                     reader};
+    *out =
+        (struct ArrowArrayStream){stream_schema, stream_next, stream_error, stream_release, reader};
 }

@@ -122,8 +122,8 @@ static int decode_format(struct decoder *decoder, struct fb_table field, size_t 
     if (!out)
         return -ENOMEM;
     fputs(stem, out);
-    bool valid = print_parameters(out, kind, type, child_count) && !ferror(out) &&
-                 ftell(out) < FORMAT_BYTES;
+    bool valid =
+        print_parameters(out, kind, type, child_count) && !ferror(out) && ftell(out) < FORMAT_BYTES;
     fclose(out);
     return valid ? 0 : damaged(decoder, "a type with impossible parameters");
 }

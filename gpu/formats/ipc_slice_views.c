@@ -105,8 +105,8 @@ static int gather_data(const struct column *column, uint64_t size, size_t long_c
         if (views[i].length <= ARROW_VIEW_INLINE)
             continue;
         order[count] = &views[i];
-        sorted = sorted && (!count || by_position((void *)&order[count - 1],
-                                                  (void *)&order[count]) <= 0);
+        sorted = sorted &&
+                 (!count || by_position((void *)&order[count - 1], (void *)&order[count]) <= 0);
         count++;
     }
     if (!sorted)

@@ -40,7 +40,8 @@ static int create(void *context, uint64_t size, struct op_buffer **out)
     *out = calloc(1, sizeof **out);
     require(*out);
     (*out)->size = size < MAX_BYTES ? size : MAX_BYTES;
-    (*out)->bytes = mmap(NULL, MAX_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    (*out)->bytes =
+        mmap(NULL, MAX_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     outstanding++;
     return 0;
 }
