@@ -1,115 +1,311 @@
 #include "fs/client/env.h"
 
+#include "fs/client/charges.h"
 #include "fs/client/error.h"
 #include "fs/client/paths.h"
 #include "fs/client/plain.h"
+#include "fs/client/view.h"
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
+
+/* The daemon cannot see that another of the env's threads is about to release something. */
+#define SIBLING_GRACE_NS UINT64_C(50000000)
+#define SHORTEST_SPAN_NS UINT64_C(200000)
+#define NANOSECONDS UINT64_C(1000000000)
 
 struct env {
     struct op_env ops;
     void (*trace)(void *, const char *, const char *, uint64_t, uint64_t);
     void *trace_context;
-    pthread_mutex_t lock; /* guards the rest */
+    struct charges charges;   /* its node is NULL without a mount */
+    char directory[PATH_MAX]; /* for nameless buffers on the mount */
+    pthread_mutex_t lock;     /* guards the rest */
+    pthread_cond_t released;
     struct env_counters counters;
+    uint64_t held[2], releases;
+    pthread_t first_thread;
+    bool used, threaded;
+    int lost;
 };
 
 struct op_buffer {
-    int fd;
+    struct spillfs_buffer *mounted;
+    int fd; /* if it is not */
     uint64_t size;
 };
 
-static int wrap(int fd, uint64_t size, struct op_buffer **out)
+/* What op_view.handle points to. */
+struct held_view {
+    struct spillfs_view *mounted;
+    struct plain_view *plain;
+    enum op_tier tier;
+};
+
+static uint64_t now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (uint64_t)time.tv_sec * NANOSECONDS + (uint64_t)time.tv_nsec;
+}
+
+static void close_either(struct op_buffer buffer)
+{
+    if (buffer.mounted)
+        spillfs_close(buffer.mounted);
+    else
+        close(buffer.fd);
+}
+
+static int wrap(struct op_buffer buffer, struct op_buffer **out)
 {
     *out = malloc(sizeof **out);
     if (!*out) {
-        close(fd);
+        close_either(buffer);
         return client_fail_errno(-ENOMEM, "cannot open a buffer");
     }
-    **out = (struct op_buffer){fd, size};
+    **out = buffer;
     return 0;
 }
 
 static int create(void *context, uint64_t size, struct op_buffer **out)
 {
-    (void)context;
+    struct env *env = context;
+    struct op_buffer buffer = {.size = size};
+    if (env->directory[0])
+        return spillfs_create_temporary(env->directory, size, &buffer.mounted) ?: wrap(buffer, out);
     const char *directory = getenv("TMPDIR");
     if (!directory || !*directory)
         directory = "/var/tmp";
-    int fd = open_scratch(directory, size);
-    if (fd < 0)
-        return client_fail_errno(fd, "cannot make a temporary file in %s (TMPDIR)", directory);
-    return wrap(fd, size, out);
+    buffer.fd = open_scratch(directory, size);
+    if (buffer.fd < 0)
+        return client_fail_errno(buffer.fd, "cannot make a temporary file in %s (TMPDIR)",
+                                 directory);
+    return wrap(buffer, out);
 }
 
 static void destroy(void *context, struct op_buffer *buffer)
 {
     (void)context;
     if (buffer)
-        close(buffer->fd);
+        close_either(*buffer);
     free(buffer);
+}
+
+static void note_release(struct env *env, enum op_tier tier, uint64_t bytes, int error)
+{
+    pthread_mutex_lock(&env->lock);
+    env->held[tier] -= bytes;
+    env->releases++;
+    env->lost = env->lost ?: error;
+    pthread_cond_broadcast(&env->released);
+    pthread_mutex_unlock(&env->lock);
+}
+
+static int end_view(struct held_view *held, void *stream)
+{
+    int error = held->plain ? plain_release(held->plain, stream) : 0;
+    if (held->mounted) {
+        error = views_end(&held->mounted, 1, stream, SETTLE_NOTHING);
+        view_put(held->mounted);
+    }
+    free(held);
+    return error;
 }
 
 static void release(void *context, struct op_view *view, void *stream)
 {
-    (void)context;
-    if (view->handle)
-        plain_release(view->handle, stream);
+    struct held_view *held = view->handle;
+    if (held) {
+        enum op_tier tier = held->tier;
+        note_release(context, tier, view->length, end_view(held, stream));
+    }
     *view = (struct op_view){0};
+}
+
+/* One acquisition or charge, with the times that it is tried. */
+struct attempt {
+    enum op_tier tier;
+    uint64_t started, releases;
+    uint64_t viewed, charged, moved;
+};
+
+static struct attempt begin_attempt(struct env *env, enum op_tier tier)
+{
+    pthread_mutex_lock(&env->lock);
+    if (!env->used)
+        env->first_thread = pthread_self();
+    env->used = true;
+    env->threaded |= !pthread_equal(env->first_thread, pthread_self());
+    struct attempt attempt = {.tier = tier, .started = now(), .releases = env->releases};
+    pthread_mutex_unlock(&env->lock);
+    return attempt;
+}
+
+static bool should_try_again(struct env *env, struct attempt *attempt, int error)
+{
+    if (error != OP_RETRY)
+        return false;
+    uint64_t deadline = now() + SIBLING_GRACE_NS;
+    struct timespec until = {(time_t)(deadline / NANOSECONDS), (long)(deadline % NANOSECONDS)};
+    pthread_mutex_lock(&env->lock);
+    while (env->threaded && env->releases == attempt->releases &&
+           pthread_cond_clockwait(&env->released, &env->lock, CLOCK_MONOTONIC, &until) == 0)
+        ;
+    bool again = env->releases != attempt->releases;
+    attempt->releases = env->releases;
+    pthread_mutex_unlock(&env->lock);
+    return again;
+}
+
+static int end_attempt(struct env *env, const struct attempt *attempt, int error)
+{
+    struct env_counters *counters = &env->counters;
+    enum op_tier tier = attempt->tier;
+    uint64_t ended = now();
+    pthread_mutex_lock(&env->lock);
+    counters->wait_nanoseconds += ended - attempt->started;
+    counters->retries += error == OP_RETRY;
+    counters->splits += error == OP_SPLIT_AND_RETRY;
+    if (!error) {
+        counters->viewed[tier] += attempt->viewed;
+        counters->moved_to[tier] += attempt->moved;
+        env->held[tier] += attempt->viewed + attempt->charged;
+        if (env->held[tier] > counters->peak_held[tier])
+            counters->peak_held[tier] = env->held[tier];
+    }
+    pthread_mutex_unlock(&env->lock);
+    if (env->trace && attempt->moved)
+        env->trace(env->trace_context, tier == OP_DEVICE ? "transfer" : "spill",
+                   tier == OP_DEVICE ? "to device" : "unspill", attempt->started, ended);
+    else if (env->trace && ended - attempt->started >= SHORTEST_SPAN_NS)
+        env->trace(env->trace_context, "wait", attempt->charged ? "workspace" : "view",
+                   attempt->started, ended);
+    return error;
+}
+
+/* Grants, in one request, the range `first` and those after it that are on the same mount. */
+static int acquire_on_mount(struct env *env, struct attempt *attempt, const struct op_range *ranges,
+                            size_t first, size_t count, struct op_view *views)
+{
+    struct spillfs_range asked[SPILLFS_MAX_RANGES];
+    struct spillfs_view *granted[SPILLFS_MAX_RANGES];
+    struct held_view *places[SPILLFS_MAX_RANGES];
+    size_t taken = 0;
+    for (size_t i = first; i < count; i++) {
+        struct spillfs_buffer *buffer = ranges[i].buffer->mounted;
+        if (!ranges[i].length || !buffer || buffer->device != ranges[first].buffer->mounted->device)
+            continue;
+        if (taken == SPILLFS_MAX_RANGES)
+            return client_fail(OP_SPLIT_AND_RETRY, "one request takes at most %d ranges",
+                               SPILLFS_MAX_RANGES);
+        places[taken] = views[i].handle;
+        asked[taken++] = (struct spillfs_range){buffer, ranges[i].offset, ranges[i].length,
+                                                ranges[i].write ? SPILLFS_WRITE : SPILLFS_READ, 0};
+    }
+    struct spillfs_options options = env->charges.options;
+    options.tier = attempt->tier;
+    int error;
+    do
+        error = views_acquire(asked, taken, &options, granted);
+    while (should_try_again(env, attempt, error));
+    for (size_t i = 0; !error && i < taken; i++) {
+        places[i]->mounted = granted[i];
+        attempt->moved += granted[i]->moved;
+    }
+    return error;
+}
+
+static int prepare(const struct op_range *range, enum op_tier tier, struct op_view *view)
+{
+    if (range->offset > range->buffer->size || range->length > range->buffer->size - range->offset)
+        return client_fail(-ERANGE, "a range ends past its buffer");
+    if (!range->length)
+        return 0;
+    struct held_view *held = view->handle = calloc(1, sizeof *held);
+    if (!held)
+        return client_fail_errno(-ENOMEM, "cannot view a buffer");
+    held->tier = tier;
+    view->length = range->length;
+    return 0;
 }
 
 static int acquire(void *context, const struct op_range *ranges, size_t count, enum op_tier tier,
                    struct op_view *views)
 {
     struct env *env = context;
+    struct attempt attempt = begin_attempt(env, tier);
+    int error = env_lost(env);
     for (size_t i = 0; i < count; i++) {
-        const struct op_range *range = &ranges[i];
-        struct plain_view *view = NULL;
-        int err = 0;
-        if (range->offset > range->buffer->size ||
-            range->length > range->buffer->size - range->offset)
-            err = client_fail(-ERANGE, "a range ends past its buffer");
-        else if (range->length)
-            err = plain_acquire(range->buffer->fd, range, tier, &view);
-        if (err) {
-            while (i--)
-                release(env, &views[i], NULL);
-            return err;
-        }
-        views[i] = (struct op_view){view ? plain_data(view) : NULL, range->length, view};
-        pthread_mutex_lock(&env->lock);
-        env->counters.viewed[tier] += range->length;
-        pthread_mutex_unlock(&env->lock);
+        views[i] = (struct op_view){0};
+        error = error ?: prepare(&ranges[i], tier, &views[i]);
     }
-    return 0;
+    for (size_t i = 0; i < count && !error; i++) {
+        struct held_view *held = views[i].handle;
+        if (!held)
+            continue;
+        if (!ranges[i].buffer->mounted)
+            error = plain_acquire(ranges[i].buffer->fd, &ranges[i], tier, &held->plain);
+        else if (!held->mounted)
+            error = acquire_on_mount(env, &attempt, ranges, i, count, views);
+        if (error)
+            break;
+        views[i].data = held->plain ? plain_data(held->plain) : spillfs_view_data(held->mounted);
+        attempt.viewed += ranges[i].length;
+        attempt.moved += held->plain && tier == OP_DEVICE ? ranges[i].length : 0;
+    }
+    for (size_t i = 0; error && i < count; i++) {
+        if (views[i].handle)
+            end_view(views[i].handle, NULL);
+        views[i] = (struct op_view){0};
+    }
+    return end_attempt(env, &attempt, error);
 }
 
 static void prefetch(void *context, const struct op_range *range, enum op_tier tier)
 {
-    (void)context, (void)tier;
-    posix_fadvise(range->buffer->fd, (off_t)range->offset, (off_t)range->length,
-                  POSIX_FADV_WILLNEED);
+    (void)context;
+    if (range->buffer->mounted)
+        spillfs_prefetch(&(struct spillfs_range){range->buffer->mounted, range->offset,
+                                                 range->length, SPILLFS_READ, 0},
+                         (enum spillfs_tier)tier);
+    else if (range->length)
+        posix_fadvise(range->buffer->fd, (off_t)range->offset, (off_t)range->length,
+                      POSIX_FADV_WILLNEED);
 }
 
 static int charge(void *context, enum op_tier tier, uint64_t bytes)
 {
-    (void)context, (void)tier, (void)bytes;
-    return 0;
+    struct env *env = context;
+    struct attempt attempt = begin_attempt(env, tier);
+    attempt.charged = bytes;
+    int error;
+    do
+        error = env_on_mount(env) ? charges_add(&env->charges, (enum spillfs_tier)tier, bytes) : 0;
+    while (should_try_again(env, &attempt, error));
+    return end_attempt(env, &attempt, error);
 }
 
 static void uncharge(void *context, enum op_tier tier, uint64_t bytes)
 {
-    (void)context, (void)tier, (void)bytes;
+    struct env *env = context;
+    if (env_on_mount(env))
+        charges_remove(&env->charges, (enum spillfs_tier)tier, bytes);
+    note_release(env, tier, bytes, 0);
 }
 
 static uint64_t budget(void *context, enum op_tier tier)
 {
-    (void)context, (void)tier;
-    return UINT64_MAX;
+    struct env *env = context;
+    uint64_t bytes = UINT64_MAX;
+    if (env_on_mount(env))
+        charges_budget(&env->charges, (enum spillfs_tier)tier, &bytes);
+    return bytes;
 }
 
 static void forward_trace(void *context, const char *category, const char *name, uint64_t start,
@@ -119,21 +315,65 @@ static void forward_trace(void *context, const char *category, const char *name,
     env->trace(env->trace_context, category, name, start, end);
 }
 
+/* Takes the path's mount if the env has none, and its directory if that is the first to be
+ * writable. */
+static int consider(struct env *env, const char *path, bool is_directory)
+{
+    char resolved[PATH_MAX];
+    char parent[PATH_MAX];
+    struct stat file;
+    struct charges charges;
+    const char *directory = realpath(path, resolved) ? resolved : path;
+    if (!is_directory && (stat(directory, &file) || !S_ISDIR(file.st_mode))) {
+        if (parent_directory(directory, parent) || !realpath(parent, resolved))
+            return -ENOENT;
+        directory = resolved;
+    }
+    int error = charges_open(&charges, directory, &env->charges.options);
+    if (error)
+        return error;
+    bool writable = faccessat(AT_FDCWD, directory, W_OK | X_OK, AT_EACCESS) == 0;
+    if (env_on_mount(env) && !writable) {
+        charges_close(&charges);
+        return 0;
+    }
+    charges_close(&env->charges);
+    env->charges = charges;
+    if (writable)
+        snprintf(env->directory, sizeof env->directory, "%s", directory);
+    return 0;
+}
+
 int env_open(const char *const *paths, size_t count, struct env **out)
 {
-    (void)paths, (void)count;
     struct env *env = calloc(1, sizeof *env);
     if (!env)
         return client_fail_errno(-ENOMEM, "cannot start");
     env->ops = (struct op_env){env,      create, destroy,  acquire, release,
                                prefetch, charge, uncharge, budget,  NULL};
+    env->charges.options.task = new_task();
     pthread_mutex_init(&env->lock, NULL);
+    pthread_cond_init(&env->released, NULL);
+    for (size_t i = 0; i < count && !env->directory[0]; i++)
+        if (paths[i])
+            consider(env, paths[i], false);
+    const char *mount = getenv("SPILLFS_MOUNT");
+    int error = !env->directory[0] && mount && *mount ? consider(env, mount, true) : 0;
+    if (error && !env_on_mount(env)) {
+        env_close(env);
+        return client_fail(error, "SPILLFS_MOUNT: %s", spillfs_error());
+    }
     *out = env;
     return 0;
 }
 
 void env_close(struct env *env)
 {
+    if (!env)
+        return;
+    charges_close(&env->charges);
+    pthread_cond_destroy(&env->released);
+    pthread_mutex_destroy(&env->lock);
     free(env);
 }
 
@@ -144,8 +384,7 @@ const struct op_env *env_ops(struct env *env)
 
 bool env_on_mount(const struct env *env)
 {
-    (void)env;
-    return false;
+    return env->charges.node != NULL;
 }
 
 struct env_counters env_counters(struct env *env)
@@ -154,6 +393,16 @@ struct env_counters env_counters(struct env *env)
     struct env_counters counters = env->counters;
     pthread_mutex_unlock(&env->lock);
     return counters;
+}
+
+int env_lost(struct env *env)
+{
+    pthread_mutex_lock(&env->lock);
+    int lost = env->lost;
+    pthread_mutex_unlock(&env->lock);
+    if (lost == -ENOTCONN)
+        return client_fail(lost, "the daemon is gone; mount it again");
+    return lost ? client_fail_errno(lost, "the GPU's results were lost") : 0;
 }
 
 void env_set_trace(struct env *env,
@@ -165,20 +414,31 @@ void env_set_trace(struct env *env,
     env->ops.trace = trace ? forward_trace : NULL;
 }
 
+static int open_plain(const char *path, bool write, struct op_buffer *buffer)
+{
+    struct stat file;
+    buffer->fd = open(path, (write ? O_RDWR : O_RDONLY) | O_CLOEXEC);
+    if (buffer->fd >= 0 && fstat(buffer->fd, &file) == 0) {
+        buffer->size = (uint64_t)file.st_size;
+        return 0;
+    }
+    int error = client_fail_errno(-errno, "cannot open %s", path);
+    if (buffer->fd >= 0)
+        close(buffer->fd);
+    return error;
+}
+
 int env_open_buffer(struct env *env, const char *path, bool write, struct op_buffer **out,
                     uint64_t *size)
 {
     (void)env;
-    struct stat file;
-    if (stat(path, &file))
-        return client_fail_errno(-errno, "cannot open %s", path);
-    if (!S_ISREG(file.st_mode))
-        return client_fail(S_ISDIR(file.st_mode) ? -EISDIR : -ESPIPE,
-                           "cannot open %s: it is not a regular file", path);
-    int fd = open(path, (write ? O_RDWR : O_RDONLY) | O_CLOEXEC);
-    if (fd < 0)
-        return client_fail_errno(-errno, "cannot open %s", path);
-    if (size)
-        *size = (uint64_t)file.st_size;
-    return wrap(fd, (uint64_t)file.st_size, out);
+    struct op_buffer buffer = {0};
+    int error = spillfs_open(path, write ? SPILLFS_WRITE : SPILLFS_READ, &buffer.mounted);
+    if (error == -ENOTSUP)
+        error = open_plain(path, write, &buffer);
+    else if (!error && (error = spillfs_size(buffer.mounted, &buffer.size)))
+        spillfs_close(buffer.mounted);
+    if (!error && size)
+        *size = buffer.size;
+    return error ?: wrap(buffer, out);
 }

@@ -13,7 +13,7 @@ struct env;
 
 struct env_counters {
     uint64_t viewed[2];    /* bytes granted, by enum op_tier */
-    uint64_t moved_to[2];  /* of those, what first had to be brought into the tier */
+    uint64_t moved_to[2];  /* of those, those of views that had to wait for their data */
     uint64_t peak_held[2]; /* the most that views and charges held at once */
     uint64_t retries, splits;
     uint64_t wait_nanoseconds; /* inside acquire and charge */
@@ -30,6 +30,11 @@ void env_close(struct env *env);
 const struct op_env *env_ops(struct env *env);
 bool env_on_mount(const struct env *env);
 struct env_counters env_counters(struct env *env);
+/*
+ * op_env.release cannot fail, but a view's last stores can be lost with the daemon or the GPU.
+ * This is the first such error. Later acquisitions, and output_commit, fail with it too.
+ */
+int env_lost(struct env *env);
 
 /* Sets op_env.trace. Call it before an operator starts; `trace` is given `context`. */
 void env_set_trace(struct env *env,

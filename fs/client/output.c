@@ -14,7 +14,7 @@ struct output {
     int fd; /* O_PATH once there is a buffer */
     bool in_place;
     mode_t mode; /* given at the commit, since a read-only file could not be viewed for writing */
-    const struct op_env *ops;
+    struct env *env;
     struct op_buffer *buffer;
     char path[PATH_MAX], directory[PATH_MAX];
     char hidden[PATH_MAX]; /* empty while the file has no name */
@@ -84,7 +84,7 @@ int output_buffer(struct output *output, struct env *env, uint64_t size, struct 
     int anchor = open(fd_path(output->fd).text, O_PATH | O_CLOEXEC);
     if (anchor < 0)
         return client_fail_errno(-errno, "cannot write %s", output->path);
-    output->ops = env_ops(env);
+    output->env = env;
     int err = env_open_buffer(env, fd_path(anchor).text, true, &output->buffer, NULL);
     close(output->fd);
     output->fd = anchor;
@@ -123,7 +123,9 @@ static int flush(int fd)
 
 int output_commit(struct output *output)
 {
-    int err = flush(output->fd);
+    int err = output->env ? env_lost(output->env) : 0;
+    if (!err)
+        err = flush(output->fd);
     if (!err && !output->in_place)
         err = publish(output);
     if (err)
@@ -137,7 +139,7 @@ void output_abort(struct output *output)
     if (!output)
         return;
     if (output->buffer)
-        output->ops->destroy(output->ops->context, output->buffer);
+        env_ops(output->env)->destroy(output->env, output->buffer);
     if (output->hidden[0])
         unlink(output->hidden);
     if (output->fd >= 0)

@@ -121,18 +121,100 @@ SPILLFS_API uint64_t spillfs_view_size(const struct spillfs_view *view);
  */
 SPILLFS_API int spillfs_release(struct spillfs_view *view, void *stream);
 
+/* The same for several, in one exchange with the daemon. */
+SPILLFS_API int spillfs_release_all(struct spillfs_view *const *views, size_t count, void *stream);
+
+/*
+ * For language bindings, whose users may keep a pointer too long. While a view is on loan, its
+ * address stays readable: a release still ends the lock and the pin, but leaves a private copy
+ * behind (on the device, the allocation itself). A child of fork inherits such a view's memory.
+ */
+SPILLFS_API void spillfs_view_lend(struct spillfs_view *view);
+SPILLFS_API void spillfs_view_return(struct spillfs_view *view);
+
+/* spillfs_acquire in steps, to compute while data loads or to stop waiting early. */
+struct spillfs_request;
+SPILLFS_API int spillfs_request_start(const struct spillfs_range *ranges, size_t count,
+                                      const struct spillfs_options *options,
+                                      struct spillfs_request **out);
+/* -EINPROGRESS if there is no outcome after `wait_ms` (negative: no limit). One thread at a time.
+ */
+SPILLFS_API int spillfs_request_wait(struct spillfs_request *request, int wait_ms,
+                                     struct spillfs_view **views);
+/* Cancels it, unless a wait has given the outcome. NULL is ignored. */
+SPILLFS_API void spillfs_request_free(struct spillfs_request *request);
+
 /* Starts to bring a range into a tier, if there is room, and returns at once. Pins nothing. */
 SPILLFS_API int spillfs_prefetch(const struct spillfs_range *range, enum spillfs_tier tier);
 
 /*
  * Covers the items [0, count) with calls to `work`, in order. A call that returns SPILLFS_RETRY is
  * repeated; one that returns SPILLFS_SPLIT_AND_RETRY is replaced by calls on half as many items.
- * `work` must release what it acquired before it returns. Gives the first other error,
- * SPILLFS_SPLIT_AND_RETRY if a single item does not fit, or SPILLFS_RETRY if retrying cannot help.
+ * So is one that keeps getting SPILLFS_RETRY. `work` must release what it acquired before it
+ * returns. Gives the first other error, SPILLFS_SPLIT_AND_RETRY if a single item does not fit, or
+ * SPILLFS_RETRY if retrying cannot help.
  */
 SPILLFS_API int spillfs_with_retry(uint64_t count,
                                    int (*work)(void *context, uint64_t first, uint64_t count),
                                    void *context);
+
+/*
+ * Workspaces: scratch memory and objects, such as a cuBLAS handle, that each stream builds on first
+ * use. A stream may hold any number. They count against the tier's budget, push buffers out, and
+ * fail as spillfs_acquire does. On the host, a stream is any pointer that names a worker.
+ */
+
+struct spillfs_pool;
+struct spillfs_kind;
+struct spillfs_workspace;
+
+/*
+ * Charges the mount and the directory quota of `path` (NULL: $SPILLFS_MOUNT). The workspaces are
+ * held by `options->task`, or else by the calling thread. A child of fork may only destroy it.
+ */
+SPILLFS_API int spillfs_pool_create(const char *path, const struct spillfs_options *options,
+                                    struct spillfs_pool **out);
+/* Frees everything. Returns how many workspaces were still taken; spillfs_error() names them. */
+SPILLFS_API size_t spillfs_pool_destroy(struct spillfs_pool *pool);
+/* Frees the workspaces that are not taken. Call it on SPILLFS_RETRY. */
+SPILLFS_API void spillfs_pool_trim(struct spillfs_pool *pool);
+/* The same for one stream. Call it before destroying the stream. */
+SPILLFS_API void spillfs_pool_trim_stream(struct spillfs_pool *pool, void *stream);
+
+struct spillfs_pool_stats {
+    uint32_t struct_size, reserved;
+    uint64_t taken, alive, built; /* workspaces: now; taken or idle; ever */
+    uint64_t bytes, peak_bytes;
+};
+SPILLFS_API void spillfs_pool_stats(struct spillfs_pool *pool, struct spillfs_pool_stats *stats);
+
+struct spillfs_kind_definition {
+    uint32_t struct_size, reserved;
+    const char *name;
+    /* Both optional. On the device they run with its context current. 0 or a negative errno. */
+    int (*construct)(void *argument, void *stream, void **object);
+    void (*destruct)(void *argument, void *stream, void *object);
+    void *argument;
+    uint64_t object_bytes; /* charged for what the constructor allocates */
+};
+
+/* The kind lasts as long as the pool. -EEXIST if the name is taken. */
+SPILLFS_API int spillfs_kind_register(struct spillfs_pool *pool,
+                                      const struct spillfs_kind_definition *definition,
+                                      struct spillfs_kind **out);
+
+/* Reuses one of the stream's idle workspaces of that kind, or builds another. */
+SPILLFS_API int spillfs_workspace_take(struct spillfs_kind *kind, void *stream, size_t bytes,
+                                       struct spillfs_workspace **out);
+/* Keeps the contents, though they may move. A failure changes nothing. */
+SPILLFS_API int spillfs_workspace_grow(struct spillfs_workspace *workspace, size_t bytes);
+/* It stays with its stream, so work already queued there may still use it. NULL is ignored. */
+SPILLFS_API void spillfs_workspace_give(struct spillfs_workspace *workspace);
+
+/* Scratch memory, aligned to 256 bytes and at least as large as asked. It starts undefined. */
+SPILLFS_API void *spillfs_workspace_data(const struct spillfs_workspace *workspace);
+SPILLFS_API size_t spillfs_workspace_size(const struct spillfs_workspace *workspace);
+SPILLFS_API void *spillfs_workspace_object(const struct spillfs_workspace *workspace);
 
 #ifdef __cplusplus
 }

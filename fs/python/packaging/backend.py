@@ -18,7 +18,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 # A source archive carries the C tree inside itself.
 _TREE = _PACKAGE / "native" if (_PACKAGE / "native").is_dir() else _PACKAGE.parent.parent
 _TREE_FOLDERS = ("meta", "tiers", "gpu", "fs", "scripts", "tests")
-_TREE_SUFFIXES = {".c", ".h", ".cu", ".cuh", ".inc", ".mk", ".map", ".sh"}
+_TREE_SUFFIXES = {".c", ".h", ".cu", ".cuh", ".inc", ".mk", ".map", ".sh", ".txt", ".S"}
 _SONAME = "libspillfs.so.0"
 
 _METADATA = """\
@@ -57,7 +57,9 @@ def _library() -> bytes:
         target = f"{build}/lib/{_SONAME}"
         jobs = f"-j{len(os.sched_getaffinity(0))}"
         try:
-            subprocess.run(["make", "-s", jobs, f"BUILD={build}", target], cwd=_TREE, check=True)
+            subprocess.run(
+                ["make", "-s", jobs, f"BUILD={build}", "SETUP=no", target], cwd=_TREE, check=True
+            )
         except (OSError, subprocess.CalledProcessError) as error:
             raise SystemExit(
                 f"cannot build libspillfs ({error}): it needs make, a C compiler and the "

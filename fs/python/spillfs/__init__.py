@@ -5,10 +5,29 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
+from .buffers import Buffer, Range, budget, create, prefetch, set_priority
 from .errors import Retry, SplitAndRetry
+from .views import View, Views, acquire, with_retry
+from .workspaces import PoolStats, Workspace, WorkspacePool
 
 __version__ = "0.1.0"
-__all__ = ["Retry", "SplitAndRetry"]
+__all__ = [
+    "Buffer",
+    "PoolStats",
+    "Range",
+    "Retry",
+    "SplitAndRetry",
+    "View",
+    "Views",
+    "Workspace",
+    "WorkspacePool",
+    "acquire",
+    "budget",
+    "create",
+    "prefetch",
+    "set_priority",
+    "with_retry",
+]
 
 # Imported on first use, since some need NumPy, pyarrow or PySpark.
 _SUBMODULES = ("agg", "linalg", "lore", "spark")
