@@ -20,12 +20,14 @@ endif
 
 # Packages that were unpacked for a user without root.
 UNPACKED := $(DEPS)/root
-MULTIARCH := $(shell uname -m)-linux-gnu
-UNPACKED_LIBS := $(UNPACKED)/usr/lib/$(MULTIARCH):$(UNPACKED)/lib/$(MULTIARCH):$(UNPACKED)/usr/lib
 export PATH := $(PATH):$(DEPS)/bin:$(UNPACKED)/usr/bin:$(UNPACKED)/bin
 ifneq ($(wildcard $(UNPACKED)),)
-export LD_LIBRARY_PATH := $(UNPACKED_LIBS)$(addprefix :,$(LD_LIBRARY_PATH))
-export LIBRARY_PATH := $(UNPACKED_LIBS)$(addprefix :,$(LIBRARY_PATH))
-override CPPFLAGS += -isystem $(UNPACKED)/usr/include -isystem $(UNPACKED)/usr/include/$(MULTIARCH)
-override LDFLAGS += -Wl,--disable-new-dtags,-rpath,$(UNPACKED_LIBS)
+MULTIARCH := $(shell uname -m)-linux-gnu
+unpacked = $(subst $() ,:,$(strip $(addprefix $(UNPACKED)/,$(1)) $(2)))
+UNPACKED_LIBS := usr/lib/$(MULTIARCH) lib/$(MULTIARCH) usr/lib
+export LD_LIBRARY_PATH := $(call unpacked,$(UNPACKED_LIBS) usr/lib/$(MULTIARCH)/ceph,$(LD_LIBRARY_PATH))
+export LIBRARY_PATH := $(call unpacked,$(UNPACKED_LIBS),$(LIBRARY_PATH))
+export C_INCLUDE_PATH := $(call unpacked,usr/include usr/include/$(MULTIARCH),$(C_INCLUDE_PATH))
+export PERL5LIB := $(call unpacked,usr/share/perl5 usr/share/perl/5.36 usr/lib/$(MULTIARCH)/perl/5.36,$(PERL5LIB))
+override LDFLAGS += -Wl,--disable-new-dtags,-rpath,$(call unpacked,$(UNPACKED_LIBS))
 endif

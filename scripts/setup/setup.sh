@@ -22,13 +22,13 @@ fail() {
 }
 
 installed() {
-    [[ -e $root/unpacked/$1 || $(dpkg-query -Wf '${db:Status-Status}\n' "$1" 2>/dev/null) == installed* ]]
+    [[ $(dpkg-query -Wf '${db:Status-Status}\n' "$1" 2>/dev/null) == installed* ]]
 }
 
 missing_packages() {
     local group package program
     while read -r group package program; do
-        [[ " $* " == *" $group "* ]] || continue
+        [[ " $* " == *" $group "* && ! -e $root/unpacked/$package ]] || continue
         if [[ $program ]]; then have "$program"; else installed "$package"; fi || echo "$package"
     done <"$here/packages.txt" | sort -u
 }
@@ -64,14 +64,13 @@ repair_links() {
     for target in "$root"/usr/lib/*/openblas-pthread/lib*; do
         [[ ! -e $target ]] || ln -sf "$target" "$(dirname "$target")/.."
     done
-    for target in "$root"/usr/lib/jvm/*/bin/java "$root"/usr/bin/{pkgconf,mergerfs}; do
-        link=${target##*/}
-        [[ ! -e $target ]] || ln -sf "$target" "$deps/bin/${link/pkgconf/pkg-config}"
+    for target in "$root"/usr/lib/jvm/*/bin/java; do
+        [[ ! -e $target ]] || ln -sf "$target" "$deps/bin"
     done
 }
 
 unpack_packages() {
-    local package deb wanted
+    local package wanted
     for package in "$@"; do
         case $package in gcc | libc6-dev | python3)
             fail "$package needs root; ask for: apt-get install $*" ;;
@@ -83,14 +82,13 @@ unpack_packages() {
     refresh_own_apt
     mapfile -t wanted < <(own_apt -s install --no-install-recommends "$@" |
         awk '$1 == "Inst" && $2 != "fuse3" && $3 !~ /^\[/ { print $2 }')
-    ((${#wanted[@]})) || return 0
-    download "${wanted[@]}"
     mkdir -p "$root/unpacked" "$deps/bin"
-    for deb in "$deps"/apt/debs/*.deb; do
-        dpkg-deb -x "$deb" "$root"
-        touch "$root/unpacked/$(dpkg-deb -f "$deb" Package)"
-    done
-    repair_links
+    if ((${#wanted[@]})); then
+        download "${wanted[@]}"
+        find "$deps/apt/debs" -name '*.deb' -print0 | xargs -0 -I {} dpkg-deb -x {} "$root"
+        repair_links
+    fi
+    (cd "$root/unpacked" && touch "$@" "${wanted[@]}")
     rm -rf "$deps/apt"
 }
 
@@ -117,7 +115,10 @@ install_packages() {
 
 # Passthrough needs libfuse 3.17. Everything works without it, so a failure here is not fatal.
 install_libfuse() {
-    if [[ -e $deps/fuse/lib/libfuse3.so ]] || pkg-config --atleast-version=3.17 fuse3; then
+    local unpacked
+    unpacked=$root/usr/lib/$(uname -m)-linux-gnu
+    if [[ -e $deps/fuse/lib/libfuse3.so ]] || LD_LIBRARY_PATH=$unpacked \
+        PKG_CONFIG_PATH=$unpacked/pkgconfig pkg-config --atleast-version=3.17 fuse3; then
         return
     elif ! have micromamba; then
         say "libfuse is older than 3.17, so reads will be slower; with micromamba on PATH," \
