@@ -1,6 +1,7 @@
 #include "fs/lore/task.h"
 
 #include "fs/client/paths.h"
+#include "fs/common/json_text.h"
 #include "fs/lore/files.h"
 #include "gpu/formats/ipc_writer.h"
 #include "gpu/ops/op_env.h"
@@ -26,12 +27,17 @@ static void give_up(struct spillfs_lore_task *task, const char *what, const char
     if (!lore_task_lock(task))
         return;
     char *text = lore_format("%s could not be kept: %s", what, cause);
-    json_t *problem = json_string(text);
+    json_t *problem = json_text(text);
     if (!json_object_get(task->capture.plan, "problem"))
         json_object_set(task->capture.plan, "problem", problem);
     json_decref(problem);
     free(text);
     lore_task_save_and_unlock(task);
+}
+
+void spillfs_lore_abandon(struct spillfs_lore_task *task, const char *reason)
+{
+    give_up(task, "all that a replay needs", reason ? reason : "no reason was given");
 }
 
 static bool can_record(struct spillfs_lore_task *task)

@@ -98,6 +98,10 @@ void spillfs_lore_record_bytes(struct spillfs_lore_task *task, int input, const 
 void spillfs_lore_set_replay(struct spillfs_lore_task *task, const char *name,
                              const char *const *command);
 
+/* Says that something needed could not be recorded. A trigger then reports it, and dumps nothing.
+ */
+void spillfs_lore_abandon(struct spillfs_lore_task *task, const char *reason);
+
 /* Adds a span to a profiled task's trace. Times are CLOCK_MONOTONIC nanoseconds. */
 void spillfs_lore_span(struct spillfs_lore_task *task, const char *category, const char *name,
                        uint64_t start, uint64_t end);
