@@ -359,6 +359,9 @@ int env_open(const char *const *paths, size_t count, struct env **out)
             consider(env, paths[i], false);
     const char *mount = getenv("SPILLFS_MOUNT");
     int error = !env->directory[0] && mount && *mount ? consider(env, mount, true) : 0;
+    /* A replay lets a plain directory stand for the mount. */
+    if (error == -ENOTSUP && getenv("SPILLFS_LORE_REPLAY"))
+        error = 0;
     if (error && !env_on_mount(env)) {
         env_close(env);
         return client_fail(error, "SPILLFS_MOUNT: %s", spillfs_error());

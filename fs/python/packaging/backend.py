@@ -26,7 +26,7 @@ Metadata-Version: 2.1
 Name: spillfs
 Version: {version}
 Summary: Locked, zero-copy views of spillable buffers, and out-of-core operators
-Requires-Python: >=3.9
+Requires-Python: >=3.10
 Classifier: Operating System :: POSIX :: Linux
 Classifier: Typing :: Typed
 Provides-Extra: agg

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from typing import NamedTuple, NoReturn, Union
+from typing import NamedTuple, NoReturn, TypeAlias
 
 from . import _abi
 from ._abi import Tier
@@ -72,7 +72,7 @@ class Range(NamedTuple):
     length: int | None = None  # to the end
 
 
-Target = Union[StrPath, Buffer, Range, tuple[Union[StrPath, Buffer], int, Union[int, None]]]
+Target: TypeAlias = "StrPath | Buffer | Range | tuple[StrPath | Buffer, int, int | None]"
 
 
 def handle_of(buffer: StrPath | Buffer, write: bool) -> Handle:
