@@ -52,6 +52,13 @@ static int check_node(struct spillfs_buffer *buffer, bool regular)
     return error;
 }
 
+static void buffer_free(struct spillfs_buffer *buffer)
+{
+    if (buffer->anchor >= 0)
+        close(buffer->anchor);
+    free(buffer);
+}
+
 static int open_node(const char *path, const char *name, bool write, bool regular,
                      struct spillfs_buffer **out)
 {
@@ -66,7 +73,7 @@ static int open_node(const char *path, const char *name, bool write, bool regula
     int error = buffer->anchor < 0 ? client_fail_errno(-errno, "cannot open %s", name)
                                    : check_node(buffer, regular);
     if (error)
-        spillfs_close(buffer);
+        buffer_free(buffer);
     else
         *out = buffer;
     return error;
@@ -86,11 +93,8 @@ int spillfs_open(const char *path, unsigned access, struct spillfs_buffer **out)
 
 void spillfs_close(struct spillfs_buffer *buffer)
 {
-    if (!buffer || --buffer->references)
-        return;
-    if (buffer->anchor >= 0)
-        close(buffer->anchor);
-    free(buffer);
+    if (buffer && --buffer->references == 0)
+        buffer_free(buffer);
 }
 
 static int make_zeros(const char *path, uint64_t size)
@@ -258,7 +262,7 @@ int spillfs_budget(const char *path, enum spillfs_tier tier, uint64_t *bytes)
     error = ask(node, WIRE_BUDGET, tier, (struct wire_range){0}, &call);
     if (!error)
         *bytes = call.budget;
-    spillfs_close(node);
+    buffer_free(node);
     return error;
 }
 

@@ -22,7 +22,7 @@ static void set_message(const char *cause, const char *format, va_list arguments
     snprintf(message, sizeof message, "%s%s%.100s", text, cause ? ": " : "", cause ? cause : "");
 }
 
-int client_fail(int err, const char *format, ...)
+int(client_fail)(int err, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
@@ -31,7 +31,7 @@ int client_fail(int err, const char *format, ...)
     return err;
 }
 
-int client_fail_errno(int err, const char *format, ...)
+int(client_fail_errno)(int err, const char *format, ...)
 {
     char cause[100];
     va_list arguments;

@@ -162,6 +162,18 @@ static struct gpu_mapping *take_device_mapping(struct spillfs_view *view)
     return mapping;
 }
 
+static void end_loan(struct spillfs_view *view)
+{
+    struct gpu_mapping *mapping = NULL;
+    library_lock();
+    if (--view->loans == 0 && view->ended) {
+        vacate_on_host(view);
+        mapping = take_device_mapping(view);
+    }
+    library_unlock();
+    unmap_on_device(view, mapping, true);
+}
+
 /* False if it had ended already. */
 static bool stop_using(struct spillfs_view *view)
 {
@@ -170,16 +182,14 @@ static bool stop_using(struct spillfs_view *view)
     bool copy = live && view->loans && view->backing == BACKING_SHARED;
     struct gpu_mapping *mapping = live ? take_device_mapping(view) : NULL;
     view->ended = true;
-    if (copy) {
-        view->loans++;
-        view->references++;
-    } else if (live) {
+    if (copy)
+        view->loans++; /* so that the last borrower cannot unmap it during the copy */
+    else if (live)
         vacate_on_host(view);
-    }
     library_unlock();
     if (copy) {
         leave_copy(view);
-        spillfs_view_return(view);
+        end_loan(view);
     }
     if (live)
         close_pieces(view);
@@ -295,14 +305,7 @@ void spillfs_view_lend(struct spillfs_view *view)
 
 void spillfs_view_return(struct spillfs_view *view)
 {
-    struct gpu_mapping *mapping = NULL;
-    library_lock();
-    if (--view->loans == 0 && view->ended) {
-        vacate_on_host(view);
-        mapping = take_device_mapping(view);
-    }
-    library_unlock();
-    unmap_on_device(view, mapping, true);
+    end_loan(view);
     view_put(view);
 }
 

@@ -145,8 +145,8 @@ def buffer_exporter() -> type:
     get_buffer, release_buffer, may_be_subclassed = 1, 2, 1 << 10
     check(function("spillfs_python_bind", c_int)())
     slots = (_Slot * 3)(
-        (get_buffer, ctypes.cast(library().spillfs_python_get_buffer, c_void_p)),
-        (release_buffer, ctypes.cast(library().spillfs_python_release_buffer, c_void_p)),
+        _Slot(get_buffer, ctypes.cast(library().spillfs_python_get_buffer, c_void_p)),
+        _Slot(release_buffer, ctypes.cast(library().spillfs_python_release_buffer, c_void_p)),
     )
     from_spec = ctypes.PYFUNCTYPE(ctypes.py_object, POINTER(_TypeSpec))
     made: type = from_spec(("PyType_FromSpec", ctypes.pythonapi))(

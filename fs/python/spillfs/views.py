@@ -195,7 +195,7 @@ def acquire(
         for index in range(count):
             view = View.__new__(View)
             view.tier, view.writable, view._stream = tier, index < writers, after
-            view._handle, handles[index] = handles[index], None
+            view._handle, handles[index] = handles[index] or 0, None
             views.append(view)
         return Views(views)
     except BaseException:
