@@ -5,7 +5,7 @@
  * Functions return 0 or a negative errno:
  *   -EINVAL   bad options, expression, column, type or state    -ERANGE  overflow in ANSI mode
  *   -ENODEV   the GPU was asked for and there is none           -EIO     a CUDA failure
- *   -ENOMEM, -ENOSPC, -EAGAIN, -ETIMEDOUT   no room, even after spilling
+ *   -ENOMEM, -ENOSPC, -EBUSY,  -ETIMEDOUT   no room, even after spilling
  * or whatever the input stream failed with.
  */
 #pragma once
@@ -92,6 +92,7 @@ struct spillfs_agg_error {
  * and it is called again. Its offsets and views must be valid. Output batches outlive the stream.
  *
  * If a LORE task is current on this thread, it gets the options and every batch in and out.
+ * Read `output` while that task is current.
  */
 int spillfs_agg(const struct spillfs_agg_options *options, struct ArrowArrayStream *input,
                 struct ArrowArrayStream *output, struct spillfs_agg_error *error);
@@ -100,7 +101,10 @@ int spillfs_agg(const struct spillfs_agg_options *options, struct ArrowArrayStre
 int spillfs_agg_get_report(const struct ArrowArrayStream *output,
                            struct spillfs_agg_report *report);
 
-/* The schema that spillfs_agg would give, with no data or device. The caller releases `output`. */
+/*
+ * The schema that spillfs_agg would give, with no data or device. The caller releases `output`.
+ * With `input` NULL it only checks the options and their syntax.
+ */
 int spillfs_agg_schema(const struct spillfs_agg_options *options, const struct ArrowSchema *input,
                        struct ArrowSchema *output, struct spillfs_agg_error *error);
 

@@ -1,0 +1,27 @@
+/* The aggregate for callers inside the product, which have an environment or a task of their own. */
+#pragma once
+
+#include "gpu/ops/agg/agg.h"
+
+#include <spillfs/agg.h>
+
+struct spillfs_lore_task;
+
+/* spillfs_agg on `env`, which must outlive `output`. `options->mount` is not used. */
+int agg_run_with_env(const struct op_env *env, const struct spillfs_agg_options *options,
+                     struct ArrowArrayStream *input, struct ArrowArrayStream *output,
+                     struct spillfs_agg_error *error);
+
+/* Sets `used[i]` for each of the input's columns that the query reads. */
+int agg_input_columns(const struct spillfs_agg_options *options, const struct ArrowSchema *input,
+                      bool *used, struct spillfs_agg_error *error);
+
+/* The memory limit that 0 stands for. */
+uint64_t agg_default_memory(const struct op_env *env);
+
+/*
+ * Tells a task that was claimed for "agg" how to replay: input 0, these options, one thread, and the
+ * output batch-0.arrow, compared as groups. Partitioned output replays as one file without the
+ * partition column.
+ */
+void agg_describe_task(struct spillfs_lore_task *task, const struct spillfs_agg_options *options);
