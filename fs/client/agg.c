@@ -40,7 +40,7 @@ static int fail(int err, const struct arrow_error *cause, struct spillfs_agg_err
 
 /* ---- Options ---- */
 
-static struct agg_stage stage_of(const struct spillfs_agg_options *options)
+struct agg_stage agg_stage_of(const struct spillfs_agg_options *options)
 {
     return (struct agg_stage){
         .from_state = options->mode == SPILLFS_AGG_MERGE || options->mode == SPILLFS_AGG_FINAL,
@@ -59,14 +59,15 @@ static int read_options(const struct spillfs_agg_options *options, struct agg_qu
     for (size_t i = sizeof(*options); i < options->size && !newer; i++)
         newer = ((const char *)options)[i];
     if (newer)
-        return arrow_fail(error, -EINVAL, "an option is set that this libspillfs lacks; upgrade it");
+        return arrow_fail(error, -EINVAL,
+                          "an option is set that this libspillfs lacks; upgrade it");
     if (options->mode < SPILLFS_AGG_COMPLETE || options->mode > SPILLFS_AGG_FINAL)
         return arrow_fail(error, -EINVAL, "unknown mode; use complete, partial, merge or final");
     if (options->device < SPILLFS_AGG_AUTO || options->device > SPILLFS_AGG_CPU)
         return arrow_fail(error, -EINVAL, "unknown device; use auto, gpu or cpu");
     if (options->flags & SPILLFS_AGG_DEVICE_INPUT && options->device == SPILLFS_AGG_CPU)
         return arrow_fail(error, -EINVAL, "the CPU cannot read input on the device; use the GPU");
-    if (options->partitions && !stage_of(options).to_state)
+    if (options->partitions && !agg_stage_of(options).to_state)
         return arrow_fail(error, -EINVAL,
                           "only states can be partitioned; use partial or merge mode");
     if (options->partitions > MAX_PARTITIONS)
@@ -102,7 +103,7 @@ uint64_t agg_default_memory(const struct op_env *env)
 
 void agg_describe_task(struct spillfs_lore_task *task, const struct spillfs_agg_options *options)
 {
-    struct agg_stage stage = stage_of(options);
+    struct agg_stage stage = agg_stage_of(options);
     const char *by = options->by ?: "", *aggs = options->aggs ?: "";
     struct agg_query query;
     struct arrow_error error;
@@ -233,7 +234,8 @@ static void output_release(struct ArrowArrayStream *stream)
 
 static void join_task(struct aggregate *aggregate, const struct spillfs_agg_options *options)
 {
-    struct spillfs_lore_task *claimed = aggregate->config.device_input ? NULL : lore_operator("agg");
+    struct spillfs_lore_task *claimed =
+        aggregate->config.device_input ? NULL : lore_operator("agg");
     aggregate->task = lore_current();
     aggregate->recording = claimed;
     agg_describe_task(claimed, options);
@@ -255,7 +257,7 @@ static int open_aggregate(struct aggregate *aggregate, const struct op_env *env,
     aggregate->config = (struct agg_config){
         .env = env,
         .counters = &aggregate->counters,
-        .stage = stage_of(options),
+        .stage = agg_stage_of(options),
         .memory = agg_memory_limit(env, options->memory),
         .threads = agg_thread_limit(options->threads),
         .device_input = options->flags & SPILLFS_AGG_DEVICE_INPUT,
@@ -345,7 +347,7 @@ static int plan(const struct spillfs_agg_options *options, const struct ArrowSch
     if (err)
         return fail(err, &cause, error);
     if (input)
-        err = agg_plan_stages(&query, input, stage_of(options), plans, &cause);
+        err = agg_plan_stages(&query, input, agg_stage_of(options), plans, &cause);
     agg_query_free(&query);
     return err ? fail(err, &cause, error) : 0;
 }

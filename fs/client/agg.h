@@ -1,4 +1,5 @@
-/* The aggregate for callers inside the product, which have an environment or a task of their own. */
+/* The aggregate for callers inside the product, which have an environment or a task of their own.
+ */
 #pragma once
 
 #include "gpu/ops/agg/agg.h"
@@ -16,12 +17,14 @@ int agg_run_with_env(const struct op_env *env, const struct spillfs_agg_options 
 int agg_input_columns(const struct spillfs_agg_options *options, const struct ArrowSchema *input,
                       bool *used, struct spillfs_agg_error *error);
 
+struct agg_stage agg_stage_of(const struct spillfs_agg_options *options);
+
 /* The memory limit that 0 stands for. */
 uint64_t agg_default_memory(const struct op_env *env);
 
 /*
- * Tells a task that was claimed for "agg" how to replay: input 0, these options, one thread, and the
- * output batch-0.arrow, compared as groups. Partitioned output replays as one file without the
+ * Tells a task that was claimed for "agg" how to replay: input 0, these options, one thread, and
+ * the output batch-0.arrow, compared as groups. Partitioned output replays as one file without the
  * partition column.
  */
 void agg_describe_task(struct spillfs_lore_task *task, const struct spillfs_agg_options *options);

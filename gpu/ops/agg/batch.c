@@ -5,7 +5,8 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#define TILE_ROWS 128 /* rows stay in the first-level cache while all columns are taken from them */
+#define TILE_ROWS 128 /* rows stay in the first-level cache while all columns are taken from them  \
+                       */
 #define PARTITION_SEED 1000
 #define HUGE_PAGE (UINT64_C(2) << 20)
 
@@ -92,7 +93,9 @@ static uint64_t place(struct agg_type type, uint64_t count, struct column *colum
     uint64_t bits = (count + 7) / 8;
     uint64_t sizes[3] = {bits, type.storage == AGG_BITS ? bits : (count + 1) * type.width,
                          column->string_bytes + 16};
-    column->array.n_buffers = type.storage == AGG_ALL_NULL ? 0 : type.storage == AGG_OFFSETS ? 3 : 2;
+    column->array.n_buffers = type.storage == AGG_ALL_NULL  ? 0
+                              : type.storage == AGG_OFFSETS ? 3
+                                                            : 2;
     for (int64_t i = 0; i < column->array.n_buffers; i++) {
         column->buffers[i] = base ? base + at : NULL;
         at += agg_round_up(sizes[i], 64);

@@ -63,7 +63,7 @@ struct agg_column {
     int64_t bytes_end;             /* how far `bytes` may be read ahead; 0 if unknown */
     const uint8_t *const *buffers; /* AGG_VIEWS */
     int64_t buffer_count;
-    struct agg_type index_type;    /* a width of 0 unless this is a dictionary */
+    struct agg_type index_type; /* a width of 0 unless this is a dictionary */
     struct agg_array indices;
 };
 

@@ -87,7 +87,7 @@ static int replace_slots(struct agg_lane *lane, uint64_t capacity)
     struct agg_device *device = lane->run->device;
     struct workspace *old = device->slots, *slots;
     struct agg_launch launch = {.old_slots = device->table.slots, .count = device->table.capacity};
-    struct agg_readback result = {0};
+    struct agg_readback result;
 
     int err = take(device, capacity * device->slot_bytes, &slots);
     if (err)
@@ -98,7 +98,6 @@ static int replace_slots(struct agg_lane *lane, uint64_t capacity)
     err = zero(lane, slots->data, capacity * device->slot_bytes);
     if (!err && old)
         err = agg_lane_run(lane, AGG_KERNEL_REHASH, &launch, &result);
-    device->repeats |= result.report.deferred;
     drop(device, old);
     return err;
 }
@@ -153,7 +152,8 @@ static int open_table(struct agg_lane *lane)
     return err;
 }
 
-/* Lanes get up to half of the device's memory, and the table the rest. Returns each lane's block. */
+/* Lanes get up to half of the device's memory, and the table the rest. Returns each lane's block.
+ */
 static uint64_t plan_memory(struct agg_run *run, uint64_t host_bytes, uint64_t free_bytes)
 {
     struct agg_device *device = run->device;
@@ -176,7 +176,8 @@ static uint64_t plan_memory(struct agg_run *run, uint64_t host_bytes, uint64_t f
 
 int agg_device_open(struct agg_run *run, uint64_t host_bytes)
 {
-    const struct workspace_options options = {run->config.gpu, run, agg_charge, agg_uncharge, false};
+    const struct workspace_options options = {run->config.gpu, run, agg_charge, agg_uncharge,
+                                              false};
     const struct workspace_definition table = {.name = "aggregate table"};
     const struct workspace_definition lane = {.name = "aggregate lane"};
     struct agg_device *device = run->device = malloc(sizeof(*device));
@@ -258,7 +259,8 @@ static int export_slots(struct agg_worker *worker, uint64_t first, uint64_t coun
             agg_trace(run, "transfer", "groups to the host", start);
             err = err ?: agg_add_records(worker, agg_lane_host(lane), bytes);
         } else if (report->export_end) {
-            err = no_room_for_string(run, agg_lane_enlarge(lane, &lane->records, report->export_needs));
+            err = no_room_for_string(run,
+                                     agg_lane_enlarge(lane, &lane->records, report->export_needs));
         }
     } while (!err && result.report.export_end);
     return err;
@@ -326,7 +328,8 @@ static int relieve(struct agg_worker *worker)
     if (heap_full && !use->groups) /* one row alone is too long, so the limit must give */
         return no_room_for_string(run, add_heap(lane, 2 * device->table.heap_bytes));
 
-    uint64_t size = heap_full ? device->table.heap_bytes : device->table.capacity * device->slot_bytes;
+    uint64_t size =
+        heap_full ? device->table.heap_bytes : device->table.capacity * device->slot_bytes;
     for (uint64_t factor = heap_full ? 2 : 4; factor > 1; factor /= 2) {
         if (device->held + factor * size > device->limit)
             continue;

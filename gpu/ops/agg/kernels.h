@@ -240,10 +240,7 @@ AGG_INLINE void agg_flush_shared(const struct agg_launch *launch, struct agg_thr
 
 /* ---- Growing and draining. Nothing is being added meanwhile ---- */
 
-/*
- * A key may land beyond AGG_GLOBAL_PROBES here, and so get a second slot later. The host therefore
- * counts on keys being unique only if this reports none.
- */
+/* Rows whose key lands beyond AGG_GLOBAL_PROBES here find no free slot either, and are deferred. */
 AGG_INLINE void agg_rehash_slots(const struct agg_launch *launch, struct agg_thread thread)
 {
     const struct agg_layout *layout = &launch->layout;
@@ -258,7 +255,6 @@ AGG_INLINE void agg_rehash_slots(const struct agg_launch *launch, struct agg_thr
         } while (!agg_atomic_swap_if(false, slot, &empty, old[0]));
         for (int32_t w = 1; w <= layout->row_words; w++)
             slot[w] = old[w];
-        agg_atomic_flag(false, &launch->report->deferred, probe > AGG_GLOBAL_PROBES);
     }
 }
 

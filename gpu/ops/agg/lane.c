@@ -30,8 +30,8 @@ int agg_lane_enlarge(struct agg_lane *lane, struct workspace **block, uint64_t b
         drop_pinned(lane);
         err = workspace_take(lane->run->staging_kind, lane, HEADER_BYTES + bytes, &lane->pinned);
         /* Where the driver refuses, copies still work, more slowly. */
-        lane->registered =
-            !err && !gpu_register(device->gpu, lane->pinned->data, lane->pinned->bytes, false, NULL);
+        lane->registered = !err && !gpu_register(device->gpu, lane->pinned->data,
+                                                 lane->pinned->bytes, false, NULL);
     }
     if (!err && (!*block || (*block)->bytes < bytes)) {
         workspace_discard(*block);
@@ -43,7 +43,8 @@ int agg_lane_enlarge(struct agg_lane *lane, struct workspace **block, uint64_t b
 int agg_lane_open(struct agg_worker *worker, uint64_t bytes)
 {
     struct agg_device *device = worker->run->device;
-    uint64_t key_bytes = UINT64_C(8) * device->layout.key_words * device->most_blocks * AGG_BLOCK_THREADS;
+    uint64_t key_bytes =
+        UINT64_C(8) * device->layout.key_words * device->most_blocks * AGG_BLOCK_THREADS;
     struct agg_lane *lane = worker->lane = calloc(1, sizeof(*lane));
     if (!lane)
         return -ENOMEM;
@@ -53,8 +54,10 @@ int agg_lane_open(struct agg_worker *worker, uint64_t bytes)
     bytes -= HEADER_BYTES;
     int err = gpu_stream_create(device->gpu, &lane->stream);
     err = err ?: agg_lane_enlarge(lane, &lane->records, bytes);
-    err = err ?: agg_lane_enlarge(lane, &lane->input, lane->run->config.device_input ? 4096 : bytes);
-    err = err ?: workspace_take(device->lane_kind, lane->stream,
+    err =
+        err ?: agg_lane_enlarge(lane, &lane->input, lane->run->config.device_input ? 4096 : bytes);
+    err = err
+              ?: workspace_take(device->lane_kind, lane->stream,
                                 HEADER_BYTES + key_bytes + device->slice_rows, &lane->scratch);
     if (err)
         return err;
@@ -118,9 +121,11 @@ int agg_lane_run(struct agg_lane *lane, enum agg_kernel kernel, struct agg_launc
         err = launcher->launch(launcher->context, kernel, &shape, lane->stream, launch);
     else if (!err)
         err = gpu_launch(gpu, device->kernels[kernel], &shape, lane->stream, (void *[]){launch});
-    err = err ?: gpu_copy_to_host(gpu, &readback->report, lane->report, sizeof(readback->report),
+    err = err
+              ?: gpu_copy_to_host(gpu, &readback->report, lane->report, sizeof(readback->report),
                                   lane->stream);
-    err = err ?: gpu_copy_to_host(gpu, &readback->use, device->table.use, sizeof(readback->use),
+    err = err
+              ?: gpu_copy_to_host(gpu, &readback->use, device->table.use, sizeof(readback->use),
                                   lane->stream);
     /* Even after a failure: the table may be freed as soon as the lock is. */
     int waited = gpu_stream_wait(gpu, lane->stream);

@@ -41,9 +41,9 @@ struct agg_device {
     unsigned heap_count;
     uint64_t held;
     uint64_t generation;
-    bool repeats; /* a key may have left, or may yet leave, in two records */
+    bool repeats; /* it was drained before, so a key may leave in two records */
 
-    _Atomic uint64_t groups; /* at the last readback */
+    _Atomic uint64_t groups;    /* at the last readback */
     _Atomic uint64_t next_slot; /* while draining */
 };
 

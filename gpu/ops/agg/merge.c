@@ -131,8 +131,8 @@ static int sweep_partition(struct agg_worker *worker, uint64_t most_groups)
         const struct agg_table *table = &run->workers[i].table;
         for (struct agg_page *page = table->partitions[merger->partition].first; page;
              page = page->next) {
-            uint64_t rows = (agg_page_end(table, merger->partition, page) - page->rows) /
-                            layout->row_words;
+            uint64_t rows =
+                (agg_page_end(table, merger->partition, page) - page->rows) / layout->row_words;
             for (uint64_t done = 0; done < rows; done += STEP_ROWS) {
                 uint64_t *first = page->rows + done * layout->row_words;
                 uint64_t count = agg_min(rows - done, STEP_ROWS);
@@ -225,8 +225,9 @@ static uint64_t batch_rows(const struct agg_plan *plan, const struct agg_merger 
 
     for (; count < most; count++) {
         uint64_t record = agg_record_bytes(&plan->layout, rows[count]);
-        if (count && (size + record > most_bytes ||
-                      (plan->stage.partitions && agg_output_partition(plan, rows[count]) != partition)))
+        if (count &&
+            (size + record > most_bytes ||
+             (plan->stage.partitions && agg_output_partition(plan, rows[count]) != partition)))
             break;
         size += record;
     }
@@ -238,7 +239,8 @@ static int write_job(struct agg_worker *worker)
 {
     struct agg_run *run = worker->run;
     struct agg_merger *merger = &worker->merger;
-    uint64_t allowed = agg_clamp(run->transit_bytes / 2 / run->worker_count, 65536, MAX_ROUND_BYTES);
+    uint64_t allowed =
+        agg_clamp(run->transit_bytes / 2 / run->worker_count, 65536, MAX_ROUND_BYTES);
     uint64_t start = agg_trace_start(run), bytes = 0;
     struct agg_ready **tail = &merger->ready;
 

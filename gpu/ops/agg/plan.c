@@ -189,9 +189,9 @@ static int refuse_other_columns(const struct builder *builder)
         for (int32_t f = 0; f < plan->field_count && !known; f++)
             known = plan->fields[f].position == i;
         if (!known)
-            return arrow_fail(builder->error, -EINVAL,
-                              "the states have a column '%.200s' that this query lacks; " SAME_QUERY,
-                              name);
+            return arrow_fail(
+                builder->error, -EINVAL,
+                "the states have a column '%.200s' that this query lacks; " SAME_QUERY, name);
     }
     return 0;
 }
@@ -264,7 +264,8 @@ static int label_call(const struct builder *builder, const struct agg_call *call
 
 static int find_distinct(struct builder *builder, const char *label, struct agg_field *field)
 {
-    int err = builder->plan->stage.from_state ? find_state(builder, label, "value", NULL, field) : 0;
+    int err =
+        builder->plan->stage.from_state ? find_state(builder, label, "value", NULL, field) : 0;
     if (!err && !field->comparable)
         return unsupported(builder, field, "count(distinct)", "a flat column");
     return err;
@@ -288,7 +289,8 @@ static int add_distinct_keys(struct builder *builder)
         if (!err && !find_planned(builder, label)) {
             err = find_distinct(builder, label, &field);
             err = err ?: remember(builder, label, (struct agg_part){0});
-            err = err ?: add_key(builder, &field, state_name(label, "value", 0),
+            err = err
+                      ?: add_key(builder, &field, state_name(label, "value", 0),
                                  plan->stage.from_state ? -1 : projection++);
         }
         free(label);

@@ -202,7 +202,7 @@ static int parse_argument(struct parser *parser, struct agg_call *call)
 
 static int parse_call(struct parser *parser, struct agg_call *call)
 {
-    const struct spelling *spelling;
+    const struct spelling *spelling = spellings;
     int err = parse_function(parser, &spelling);
     if (err)
         return err;

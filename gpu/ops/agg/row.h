@@ -77,8 +77,8 @@ AGG_INLINE struct agg_cell agg_key_cell(enum agg_kind kind, struct agg_cell cell
     if (kind == AGG_FLOAT)
         cell.low = agg_normal_float(cell.low);
     else if (kind == AGG_STRING && agg_is_long(cell))
-        cell.low =
-            agg_length(cell) | (uint64_t)agg_hash_bytes(agg_address(cell), agg_length(cell)) << 32;
+        cell.low = agg_length(cell) | (uint64_t)agg_hash_bytes(agg_address(cell), agg_length(cell))
+                                          << 32;
     return cell;
 }
 

@@ -143,7 +143,8 @@ static int open_view(struct writer *writer, uint64_t bytes)
     /* Nothing can be released before it is written, so on Retry all there is to do is wait. */
     do
         err = agg_view(writer->run, range, &writer->view);
-    while (agg_no_room(writer->run, err) && err == OP_RETRY && agg_back_off(writer->run, &attempts));
+    while (agg_no_room(writer->run, err) && err == OP_RETRY &&
+           agg_back_off(writer->run, &attempts));
     if (!err) {
         writer->at = writer->view.data;
         writer->end = writer->at + range.length;
@@ -234,7 +235,8 @@ static int read_block(struct agg_worker *worker, struct op_range range)
     int err;
 
     while ((err = agg_view(run, range, &view))) {
-        bool can_free = worker->table.slabs && worker->table.held > 2 * worker->table.first_slab_bytes;
+        bool can_free =
+            worker->table.slabs && worker->table.held > 2 * worker->table.first_slab_bytes;
         if (!agg_no_room(run, err) || (err != OP_RETRY && !can_free) ||
             !agg_back_off(run, &attempts))
             return agg_fail_room(run, err, "read spilled groups");
@@ -253,7 +255,8 @@ static int read_job(struct agg_worker *worker)
     const struct spill_file *file = run->spill->reading;
     int err = 0;
 
-    for (size_t block; !err && !run->status && (block = run->spill->next_block++) < file->block_count;) {
+    for (size_t block;
+         !err && !run->status && (block = run->spill->next_block++) < file->block_count;) {
         if (block + run->worker_count < file->block_count) {
             struct op_range ahead = range_of(file, block + run->worker_count);
             env->prefetch(env->context, &ahead, OP_HOST);
@@ -278,7 +281,8 @@ int agg_spill_read_next(struct agg_run *run)
     spill->next_block = 0;
     run->level = spill->reading->level;
     run->seed = agg_hash_seed(run->level);
-    int err = agg_in_parallel(run, agg_min(run->worker_count, spill->reading->block_count), read_job);
+    int err =
+        agg_in_parallel(run, agg_min(run->worker_count, spill->reading->block_count), read_job);
     destroy_file(run, spill->reading);
     spill->reading = NULL;
     agg_trace(run, "spill", "read back", start);

@@ -48,7 +48,8 @@ static struct agg_column copy(struct agg_staging *staging, const struct agg_colu
                               const struct agg_slice *slice)
 {
     const struct agg_array *values = &column->values;
-    int64_t lead = (values->offset + slice->first) % 8, start = values->offset + slice->first - lead;
+    int64_t lead = (values->offset + slice->first) % 8,
+            start = values->offset + slice->first - lead;
     int64_t rows = lead + slice->count, width = column->type.width;
     struct agg_column packed = {.type = column->type, .values.offset = lead};
 

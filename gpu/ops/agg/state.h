@@ -12,12 +12,12 @@
 #define AGG_MAX_STATE_WORDS 5
 
 enum agg_op {
-    AGG_COUNT,       /* count */
-    AGG_SUM_INTEGER, /* sum modulo 2^64, then 2 * net carries + 1 once there is a value */
-    AGG_SUM_FLOAT,   /* sum, count */
-    AGG_SUM_DECIMAL, /* a sum of three words, count, whether an earlier stage overflowed */
-    AGG_MOMENTS,     /* count, mean, sum of squared deviations: all doubles */
-    AGG_EXTREME,     /* the greatest rank (agg_rank), 1 once there is a value */
+    AGG_COUNT,        /* count */
+    AGG_SUM_INTEGER,  /* sum modulo 2^64, then 2 * net carries + 1 once there is a value */
+    AGG_SUM_FLOAT,    /* sum, count */
+    AGG_SUM_DECIMAL,  /* a sum of three words, count, whether an earlier stage overflowed */
+    AGG_MOMENTS,      /* count, mean, sum of squared deviations: all doubles */
+    AGG_EXTREME,      /* the greatest rank (agg_rank), 1 once there is a value */
     AGG_WIDE_EXTREME, /* 1 once there is a value, then its cell */
     AGG_PICK,         /* the greatest 2 * (rank of the row) + (is null), then its cell */
 };

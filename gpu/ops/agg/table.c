@@ -71,7 +71,8 @@ static struct workspace *take_index(struct agg_table *table, uint64_t bytes)
 {
     struct workspace *index = NULL;
     if (table->held + bytes <= table->limit)
-        refused(table, workspace_take(table->worker->run->index_kind, table->worker, bytes, &index));
+        refused(table,
+                workspace_take(table->worker->run->index_kind, table->worker, bytes, &index));
     return index;
 }
 
@@ -112,7 +113,8 @@ int agg_table_open(struct agg_table *table, struct agg_worker *worker)
     table->partition_shift = 64 - __builtin_ctz(table->partition_count);
     table->page_rows = agg_max(slab / 4 / table->partition_count / row_bytes, 1);
     /* An odd number of cache lines spreads the pages' first rows over the cache's sets. */
-    table->page_bytes = agg_round_up(sizeof(struct agg_page) + table->page_rows * row_bytes, 64) | 64;
+    table->page_bytes =
+        agg_round_up(sizeof(struct agg_page) + table->page_rows * row_bytes, 64) | 64;
     table->first_slab_bytes = agg_max(slab, 16 * table->page_bytes);
 
     int err = workspace_take(run->index_kind, worker, 8 * FIRST_SLOTS, &table->index);
@@ -198,7 +200,8 @@ static int make_row_room(struct agg_table *table, uint64_t needed)
             err = take_reserve(table) ?: add_slab(table, must ? least : bytes);
             if (!err)
                 break;
-            if (!refused(table, err) || (must && !(err == OP_RETRY && agg_back_off(run, &attempts))))
+            if (!refused(table, err) ||
+                (must && !(err == OP_RETRY && agg_back_off(run, &attempts))))
                 return agg_fail_room(run, err, "hold a group");
         }
         if (!must && (err = agg_spill_table(table->worker)))

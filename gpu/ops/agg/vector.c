@@ -74,7 +74,8 @@ struct key_column {
 static void encode_plain(const struct key_column *key, uint64_t *scratch)
 {
     const struct agg_array *array = &key->column->values;
-    const uint64_t *restrict values = widen(key->column->type, array, key->first, key->count, scratch);
+    const uint64_t *restrict values =
+        widen(key->column->type, array, key->first, key->count, scratch);
     uint64_t mask = key->spec->mask, count = key->count;
     int32_t shift = key->spec->shift;
 
@@ -162,7 +163,8 @@ static uint64_t encode_key(const struct key_column *key, uint64_t *scratch)
             key, column->type.width,
             widen(column->index_type, &column->indices, key->first, key->count, scratch));
     } else {
-        heap = column->type.width == 4 ? encode_strings(key, 4, NULL) : encode_strings(key, 8, NULL);
+        heap =
+            column->type.width == 4 ? encode_strings(key, 4, NULL) : encode_strings(key, 8, NULL);
     }
     return heap;
 }
@@ -234,8 +236,8 @@ AGG_INLINE void update_plain(const struct agg_state *spec, enum agg_op op,
                              const struct agg_slice *slice, struct agg_vector *vector)
 {
     const struct agg_column *column = &slice->columns[spec->column];
-    const uint64_t *values = widen(column->type, &column->values, slice->first, slice->count,
-                                   vector->values);
+    const uint64_t *values =
+        widen(column->type, &column->values, slice->first, slice->count, vector->values);
     const uint8_t *validity = column->values.validity;
     int64_t first = column->values.offset + slice->first;
 
