@@ -158,6 +158,8 @@ static int input_next(struct ArrowArrayStream *stream, struct ArrowArray *out)
         aggregate->counters.batches_in++;
         aggregate->counters.rows_in += out->length;
         record(aggregate, 0, &aggregate->input_schema, out);
+    } else if (!aggregate->counters.batches_in) { /* a replay needs the schema */
+        record(aggregate, 0, &aggregate->input_schema, NULL);
     }
     return 0;
 }
@@ -199,6 +201,8 @@ static int output_next(struct ArrowArrayStream *stream, struct ArrowArray *out)
         counters->batches_out++;
         counters->rows_out += out->length;
         record(aggregate, SPILLFS_LORE_OUTPUT, &aggregate->output_schema, out);
+    } else if (!counters->batches_out) {
+        record(aggregate, SPILLFS_LORE_OUTPUT, &aggregate->output_schema, NULL);
     }
     if (err || !out->release) {
         lore_set_counter(task, "spilled_bytes", counters->spilled_bytes);
@@ -232,6 +236,13 @@ static void output_release(struct ArrowArrayStream *stream)
 
 /* ---- Running ---- */
 
+static void own_env(struct aggregate *aggregate, struct env *env)
+{
+    aggregate->env = env;
+    if (lore_is_profiled(aggregate->task))
+        env_set_trace(env, trace, aggregate);
+}
+
 static void join_task(struct aggregate *aggregate, const struct spillfs_agg_options *options)
 {
     struct spillfs_lore_task *claimed =
@@ -240,8 +251,13 @@ static void join_task(struct aggregate *aggregate, const struct spillfs_agg_opti
     aggregate->recording = claimed;
     agg_describe_task(claimed, options);
     lore_set_device(aggregate->task, aggregate->config.gpu ? "gpu" : "cpu");
-    if (aggregate->env && lore_is_profiled(aggregate->task))
-        env_set_trace(aggregate->env, trace, aggregate);
+    if (aggregate->env)
+        own_env(aggregate, aggregate->env);
+}
+
+void agg_adopt_env(struct ArrowArrayStream *output, struct env *env)
+{
+    own_env(output->private_data, env);
 }
 
 static int open_aggregate(struct aggregate *aggregate, const struct op_env *env,

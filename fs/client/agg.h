@@ -6,12 +6,16 @@
 
 #include <spillfs/agg.h>
 
+struct env;
 struct spillfs_lore_task;
 
 /* spillfs_agg on `env`, which must outlive `output`. `options->mount` is not used. */
 int agg_run_with_env(const struct op_env *env, const struct spillfs_agg_options *options,
                      struct ArrowArrayStream *input, struct ArrowArrayStream *output,
                      struct spillfs_agg_error *error);
+
+/* Hands the env of agg_run_with_env to its `output`, which traces through it and closes it. */
+void agg_adopt_env(struct ArrowArrayStream *output, struct env *env);
 
 /* Sets `used[i]` for each of the input's columns that the query reads. */
 int agg_input_columns(const struct spillfs_agg_options *options, const struct ArrowSchema *input,
