@@ -1,6 +1,7 @@
 #include "fs/client/arrow_input.h"
 
 #include "fs/client/env.h"
+#include "fs/client/paths.h"
 
 #include <fcntl.h>
 #include <spillfs.h>
@@ -40,6 +41,12 @@ static int open_source(const char *path, struct opened *opened, uint64_t *size,
     bool is_stdin = !strcmp(path, "-");
     if (is_stdin && isatty(STDIN_FILENO))
         return arrow_fail(error, -EINVAL, "standard input is a terminal; pipe Arrow IPC into it");
+    /* `< file` can be mapped like any other, if this user may open it again. */
+    if (is_stdin && !fstat(STDIN_FILENO, &file) && S_ISREG(file.st_mode) &&
+        lseek(STDIN_FILENO, 0, SEEK_CUR) == 0 &&
+        !env_open_buffer(opened->env->context, fd_path(STDIN_FILENO).text, false, &opened->buffer,
+                         size))
+        return 0;
     if (!is_stdin && !stat(path, &file)) {
         if (S_ISDIR(file.st_mode))
             return arrow_fail(error, -EISDIR, "%s is a directory; name the files in it", path);

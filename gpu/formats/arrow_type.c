@@ -161,8 +161,9 @@ struct arrow_type_name arrow_type_name(const struct ArrowSchema *field)
     struct arrow_type_name name;
     struct arrow_type type;
     if (field->dictionary)
-        snprintf(name.text, sizeof name.text, "dictionary<%.100s>",
-                 arrow_type_name(field->dictionary).text);
+        snprintf(name.text, sizeof name.text, "dictionary<%.90s, %.10s>",
+                 arrow_type_name(field->dictionary).text,
+                 arrow_type_name(&(struct ArrowSchema){.format = field->format}).text);
     else if (arrow_type_parse(field->format, &type))
         snprintf(name.text, sizeof name.text, "unknown type '%.64s'", field->format);
     else if (type.kind == ARROW_DECIMAL)

@@ -22,7 +22,7 @@ static bool is_sound(const struct column *column, const struct arrow_byte_view *
 {
     if (view->length <= ARROW_VIEW_INLINE)
         return view->length >= 0;
-    return (size_t)view->buffer < column->data_count && view->offset >= 0 &&
+    return view->buffer >= 0 && (size_t)view->buffer < column->data_count && view->offset >= 0 &&
            ipc_contains(column->data[view->buffer], (uint64_t)view->offset, (uint64_t)view->length);
 }
 

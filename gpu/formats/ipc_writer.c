@@ -12,7 +12,7 @@
 #include <xxhash.h>
 
 /* Every write to a mount is a round trip, so small pieces are gathered. */
-#define STAGING_BYTES (128 << 10)
+#define STAGING_BYTES (64 << 10)
 
 struct ipc_writer {
     int fd;

@@ -1,0 +1,172 @@
+#include "fs/cli/agg_output.h"
+
+#include "fs/client/output.h"
+#include "gpu/formats/csv_writer.h"
+#include "gpu/formats/ipc_writer.h"
+
+#include <fcntl.h>
+#include <spillfs.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+struct file {
+    char *path;
+    struct output *output; /* NULL for standard output */
+    struct ipc_writer *writer;
+};
+
+struct sink {
+    struct ArrowSchema schema;
+    struct csv_writer *csv;
+    struct file files[AGG_MAX_OUTPUT_FILES];
+    uint32_t file_count;
+    bool can_snapshot;
+    struct arrow_error *error;
+};
+
+bool agg_record_path(struct spillfs_lore_task *task, int input, const char *path)
+{
+    struct stat file;
+    if (!strcmp(path, "-") || stat(path, &file) || !S_ISREG(file.st_mode))
+        return false;
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    lore_record_arrow_file(task, input, fd);
+    close(fd);
+    return true;
+}
+
+static int file_failed(struct sink *sink, const struct file *file, int err)
+{
+    const char *advice = err == -ENOSPC || err == -EDQUOT ? "; free some space there" : "";
+    return arrow_fail(sink->error, err, "cannot write %s: %s%s",
+                      file->output ? file->path : "to standard output", sink->error->text, advice);
+}
+
+static int csv_failed(struct sink *sink, int err)
+{
+    return arrow_fail(sink->error, err, "cannot write to standard output: %s", strerror(-err));
+}
+
+static int open_file(struct sink *sink, const char *pattern, const char *mark)
+{
+    uint32_t partition = sink->file_count++;
+    struct file *file = &sink->files[partition];
+    int length = mark ? asprintf(&file->path, "%.*s%u%s", (int)(mark - pattern), pattern, partition,
+                                 mark + strlen(AGG_PARTITION_MARK))
+                      : asprintf(&file->path, "%s", pattern);
+    if (length < 0) {
+        file->path = NULL;
+        return arrow_fail(sink->error, -ENOMEM, "cannot write %s: %s", pattern, strerror(ENOMEM));
+    }
+    int err = strcmp(pattern, "-") != 0 ? output_begin(file->path, &file->output) : 0;
+    if (err)
+        return arrow_fail(sink->error, err, "%s", spillfs_error());
+    int fd = file->output ? output_fd(file->output) : STDOUT_FILENO;
+    struct stat status;
+    if (isatty(fd))
+        return arrow_fail(sink->error, -EINVAL,
+                          "Arrow IPC is not for a terminal; leave out -o to see CSV");
+    if (!file->output || fstat(fd, &status) || !S_ISREG(status.st_mode))
+        sink->can_snapshot = false;
+    err = ipc_writer_open(fd, IPC_FILE, &sink->schema, &file->writer, sink->error);
+    return err ? file_failed(sink, file, err) : 0;
+}
+
+static int open_sink(struct sink *sink, const char *path, uint32_t partitions)
+{
+    int err = 0;
+    if (!path) {
+        err =
+            csv_writer_open(stdout, isatty(STDOUT_FILENO), &sink->schema, &sink->csv, sink->error);
+        if (err == -ENOTSUP)
+            arrow_error_set(sink->error, "%s; write Arrow with -o", sink->error->text);
+        return err;
+    }
+    const char *mark = partitions ? strstr(path, AGG_PARTITION_MARK) : NULL;
+    sink->can_snapshot = true;
+    while (!err && sink->file_count < (mark ? partitions : 1))
+        err = open_file(sink, path, mark);
+    return err;
+}
+
+static int put(struct sink *sink, const struct ArrowArray *batch)
+{
+    if (sink->csv) {
+        int err = csv_writer_put(sink->csv, batch);
+        return err ? csv_failed(sink, err) : 0;
+    }
+    struct file *file = sink->files;
+    if (sink->file_count > 1 && batch->length) {
+        const struct ArrowArray *partition = batch->children[batch->n_children - 1];
+        file += ((const int32_t *)partition->buffers[1])[partition->offset + batch->offset];
+    }
+    int err = ipc_writer_put(file->writer, batch, sink->error);
+    return err ? file_failed(sink, file, err) : 0;
+}
+
+static int finish(struct sink *sink, struct spillfs_lore_task *task)
+{
+    if (sink->csv) {
+        int err = csv_writer_finish(sink->csv);
+        return err ? csv_failed(sink, err) : 0;
+    }
+    struct file *end = sink->files + sink->file_count;
+    for (struct file *file = sink->files; file < end; file++) {
+        int err = ipc_writer_finish(file->writer, sink->error);
+        if (err)
+            return file_failed(sink, file, err);
+    }
+    for (struct file *file = sink->files; file < end && file->output; file++) {
+        int err = output_commit(file->output);
+        file->output = NULL;
+        if (err)
+            return arrow_fail(sink->error, err, "%s", spillfs_error());
+        if (task && sink->can_snapshot)
+            agg_record_path(task, SPILLFS_LORE_OUTPUT, file->path);
+    }
+    return 0;
+}
+
+static int drain(struct sink *sink, struct ArrowArrayStream *result, struct spillfs_lore_task *task)
+{
+    for (bool is_first = true;; is_first = false) {
+        struct ArrowArray batch;
+        int err = arrow_stream_next(result, &batch, sink->error);
+        if (err)
+            return err;
+        if (sink->can_snapshot)
+            lore_count_rows(task, SPILLFS_LORE_OUTPUT, batch.release ? (uint64_t)batch.length : 0);
+        else if (batch.release || is_first)
+            spillfs_lore_record_batch(task, SPILLFS_LORE_OUTPUT, &sink->schema,
+                                      batch.release ? &batch : NULL);
+        if (!batch.release)
+            return finish(sink, task);
+        err = put(sink, &batch);
+        arrow_array_release(&batch);
+        if (err)
+            return err;
+    }
+}
+
+int agg_write_output(struct ArrowArrayStream *result, const char *path, uint32_t partitions,
+                     struct spillfs_lore_task *task, struct arrow_error *error)
+{
+    struct sink sink = {.error = error};
+    int err = arrow_stream_schema(result, &sink.schema, error);
+    if (!err)
+        err = open_sink(&sink, path, partitions);
+    if (!err)
+        err = drain(&sink, result, task);
+    csv_writer_close(sink.csv);
+    for (struct file *file = sink.files; file < sink.files + sink.file_count; file++) {
+        ipc_writer_close(file->writer);
+        output_abort(file->output);
+        free(file->path);
+    }
+    arrow_schema_release(&sink.schema);
+    return err;
+}

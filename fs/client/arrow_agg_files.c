@@ -1,0 +1,49 @@
+#include <spillfs/agg_files.h>
+
+#include "fs/client/agg.h"
+#include "fs/client/arrow_scan.h"
+#include "fs/client/env.h"
+#include "fs/client/error.h"
+
+#include <spillfs.h>
+#include <stdio.h>
+
+static void warn(const char *text)
+{
+    fprintf(stderr, "spillfs: %s\n", text);
+}
+
+static int open_on(struct env *env, struct spillfs_agg_options options, const char *const *paths,
+                   size_t count, struct ArrowArrayStream *output)
+{
+    struct arrow_scan scan = {.env = env_ops(env), .paths = paths, .count = count, .warn = warn};
+    struct ArrowArrayStream input;
+    struct arrow_error cause;
+    int err = arrow_scan_open(&scan, &options, &input, &cause);
+    if (err)
+        return client_fail(err, "%s", cause.text);
+    return agg_run_with_env(scan.env, &options, &input, output, NULL);
+}
+
+int spillfs_agg_files(const struct spillfs_agg_options *options, const char *const *paths,
+                      size_t count, struct ArrowArrayStream *output,
+                      struct spillfs_agg_error *error)
+{
+    int err = spillfs_agg_schema(options, NULL, NULL, error);
+    if (err)
+        return err;
+    struct spillfs_agg_options known = *options;
+    known.size = sizeof known;
+    struct env *env = NULL;
+    err = options->mount ? env_open(&options->mount, 1, &env) : env_open(paths, count, &env);
+    if (!err)
+        err = open_on(env, known, paths, count, output);
+    if (!err) {
+        agg_adopt_env(output, env);
+        return 0;
+    }
+    if (error)
+        snprintf(error->message, sizeof error->message, "%s", spillfs_error());
+    env_close(env);
+    return err;
+}
