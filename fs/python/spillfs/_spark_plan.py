@@ -39,9 +39,13 @@ def _sequence(spark: SparkSession, items: list[Any]) -> Any:
     return _java(spark, "org.apache.spark.api.python.PythonUtils").toSeq(items)
 
 
-def _plan(df: DataFrame) -> Any:
-    if not hasattr(df, "_jdf") or type(df).__module__.startswith("pyspark.sql.connect"):
+def session(df: DataFrame) -> SparkSession:
+    if not isinstance(df, DataFrame) or type(df).__module__.startswith("pyspark.sql.connect"):
         raise TypeError("spillfs.spark needs a DataFrame of a classic session, not Spark Connect")
+    return df.sparkSession
+
+
+def _plan(df: DataFrame) -> Any:
     return df._jdf.queryExecution().analyzed()
 
 
@@ -56,8 +60,13 @@ def _walk(node: Any) -> Iterator[Any]:
     yield node
 
 
+def _udf(node: Any) -> Any:
+    """Of a MapInArrow, by position: Spark 4 has had two names for it."""
+    return node.productElement(0)
+
+
 def _label_and_id(node: Any) -> tuple[str, int] | None:
-    match = node.nodeName() == "MapInArrow" and _UDF_NAME.fullmatch(node.func().name())
+    match = node.nodeName() == "MapInArrow" and _UDF_NAME.fullmatch(_udf(node).name())
     return (match[1], int(match[2])) if match else None
 
 
@@ -70,21 +79,23 @@ def operators(df: DataFrame) -> list[tuple[int, str]]:
     return [(pair[1], pair[0]) for pair in found if pair]
 
 
-def referenced_columns(df: DataFrame) -> set[str]:
-    """The input columns that the top of the plan uses."""
-    return {column.name() for column in _items(_plan(df).references().toSeq())}
+def used_columns(df: DataFrame, result: DataFrame) -> list[str]:
+    """Those columns of `df` that `result`, one operator above it, reads."""
+    used = _plan(result).references()
+    names = (column.name() for column in _items(_plan(df).output()) if used.contains(column))
+    return list(dict.fromkeys(names))
 
 
 def apply(df: DataFrame, operator: Operator, lore_id: int, schema: StructType | str) -> DataFrame:
     result = df.mapInArrow(operator.udf(lore_id), schema)
     known = _operators.setdefault(df.sparkSession.sparkContext, {})
-    known[_plan(result).func().resultId().id()] = operator, schema
+    known[_udf(_plan(result)).resultId().id()] = operator, schema
     return result
 
 
 def renumber(df: DataFrame) -> DataFrame:
     """An operator is numbered within its own input, which a join or a union may place later."""
-    spark = df.sparkSession
+    spark = session(df)
     known = _operators.get(spark.sparkContext, {})
     ids = itertools.count()
 
@@ -103,8 +114,8 @@ def renumber(df: DataFrame) -> DataFrame:
             node = node.withNewChildren(_sequence(spark, children))
         if not is_stale:
             return node
-        operator, schema = known[node.func().resultId().id()]
-        udf = _plan(apply(_frame(spark, children[0]), operator, lore_id, schema)).func()
+        operator, schema = known[_udf(node).resultId().id()]
+        udf = _udf(_plan(apply(_frame(spark, children[0]), operator, lore_id, schema)))
         return node.copy(udf, node.output(), children[0], node.isBarrier(), node.profile())
 
     plan = visit(_plan(df))

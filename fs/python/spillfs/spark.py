@@ -34,14 +34,13 @@ def aggregate(
 ) -> DataFrame:
     """df.groupBy(*by).agg(*aggs) by spillfs: a partial aggregate, Spark's shuffle, a final one."""
     by, aggs = agg.as_list(by), agg.as_list(aggs)
-    spark = df.sparkSession
+    spark = _spark_plan.session(df)
     query = _query(spark, by, aggs)
 
     # Spark's own plan is never run. It settles the columns to read, and the result's types.
     keys = [functions.col(agg.quote(name)) for name in by]
     own = df.groupBy(*keys).agg(*map(functions.expr, aggs)) if aggs else df.select(*keys)
-    used = _spark_plan.referenced_columns(own)
-    columns = [functions.col(agg.quote(name)) for name in df.columns if name in used]
+    columns = [functions.col(agg.quote(name)) for name in _spark_plan.used_columns(df, own)]
     rows = df.select(*columns or [functions.lit(True).alias("row")])
     _refuse_collations(rows.schema)
 
@@ -142,7 +141,7 @@ def _apply(
     body: Callable[[Batches, dict[str, Any]], Batches],
     schema: StructType | str,
 ) -> DataFrame:
-    spark = df.sparkSession
+    spark = _spark_plan.session(df)
     count = _spark_plan.partition_count(spark).alias("partitions")
     source = renumber(df).toDF(*_plain(df.columns)).select("*", count)
     below = _spark_plan.node_names(source)
