@@ -13,6 +13,13 @@ static void warn(const char *text)
     fprintf(stderr, "spillfs: %s\n", text);
 }
 
+static int pass_on(int err, struct spillfs_agg_error *error)
+{
+    if (error)
+        snprintf(error->message, sizeof error->message, "%s", spillfs_error());
+    return err;
+}
+
 static int open_on(struct env *env, struct spillfs_agg_options options, const char *const *paths,
                    size_t count, struct ArrowArrayStream *output)
 {
@@ -32,6 +39,9 @@ int spillfs_agg_files(const struct spillfs_agg_options *options, const char *con
     int err = spillfs_agg_schema(options, NULL, NULL, error);
     if (err)
         return err;
+    if (options->flags & SPILLFS_AGG_DEVICE_INPUT)
+        return pass_on(client_fail(-EINVAL, "files are not device input; leave that flag out"),
+                       error);
     struct spillfs_agg_options known = *options;
     known.size = sizeof known;
     struct env *env = NULL;
@@ -42,8 +52,6 @@ int spillfs_agg_files(const struct spillfs_agg_options *options, const char *con
         agg_adopt_env(output, env);
         return 0;
     }
-    if (error)
-        snprintf(error->message, sizeof error->message, "%s", spillfs_error());
     env_close(env);
-    return err;
+    return pass_on(err, error);
 }

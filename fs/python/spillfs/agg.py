@@ -30,6 +30,7 @@ Device = Literal["auto", "gpu", "cpu"]
 _MODES = ("complete", "partial", "merge", "final")
 _DEVICES = ("auto", "gpu", "cpu")
 _NO_ANSI = 1
+_DEVICE_INPUT = 2
 _MESSAGE_BYTES = 1024
 _COUNTERS = (
     *("rows_in", "batches_in", "rows_out", "batches_out"),
@@ -128,6 +129,7 @@ class Query:
     memory: int | None = None
     threads: int | None = None
     mount: StrPath | None = None
+    device_input: bool = False  # the batches' buffers are device pointers
 
     def _options(self) -> Any:
         options = _Options(
@@ -136,7 +138,7 @@ class Query:
             aggs=_text(as_list(self.aggs)),
             mode=_choice("mode", self.mode, _MODES),
             device=_choice("device", self.device, _DEVICES),
-            flags=0 if self.ansi else _NO_ANSI,
+            flags=(0 if self.ansi else _NO_ANSI) | (_DEVICE_INPUT if self.device_input else 0),
             threads=_count("threads", self.threads, 31),
             memory=_count("memory", self.memory, 63),
             partitions=_count("partitions", self.partitions, 31),
