@@ -52,6 +52,7 @@ struct spillfs_qr_options {
     uint32_t inner_block; /* reflectors that share a T factor; at most `tile` */
     uint64_t block_rows;  /* rows in a tile, rounded up to a multiple of `tile` */
     uint64_t memory;      /* for workspaces and views; with a GPU, in each of the two memories */
+    double memory_share;  /* instead: a fraction of the RAM, or of the free device memory */
     const char *mount;    /* where to spill; by default that of a file, else $SPILLFS_MOUNT */
     /* Called on the calling thread, up to ten times a second. Anything but 0 cancels. */
     int (*progress)(const struct spillfs_qr_progress *progress);
