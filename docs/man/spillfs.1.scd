@@ -53,10 +53,129 @@ as *250ms*, *1.5s*, *2m* or *1h*.
 	Which fast paths this user has on this machine, and how to get each missing
 	one. _DIR_ is where the disk tier would be.
 
+# OPERATORS
+
+Operators work on data larger than memory, on a mount or outside one. All take:
+
+*--device* auto|gpu|cpu
+	Where to run. *gpu* without a GPU is an error. The report says which ran.
+
+*--memory* _SIZE_
+	The most to hold in workspaces and views.
+
+## Aggregate
+
+*agg* _INPUT_... [*--by* _COL_,...] *--agg* '_FUNCTION_(_COL_),...'
+	Groups Arrow IPC files or streams as Spark SQL would, and prints the keys and
+	then the aggregates as CSV, with NULL as \\N. The functions are count, sum,
+	min, max, avg, first, last, var_samp, var_pop, stddev_samp and stddev_pop.
+
+*--mode* complete|partial|merge|final
+	The stage of a distributed aggregate. Each takes the same *--by* and *--agg*.
+
+*-o*, *--output* _OUT_
+	Writes an Arrow IPC file instead.
+
+*--partitions* _N_
+	Hash-partitions the states. *{}* in _OUT_ makes a file for each partition.
+
+*--no-ansi*
+	Integer sums wrap, where overflow is otherwise an error.
+
+*--threads* _N_
+	The most threads to use.
+
+*--explain*
+	Prints the plan and its LORE IDs, and runs nothing.
+
+*-q*, *--quiet*
+	Prints no report.
+
+## QR
+
+*qr* _A.npy_ [*--q* _Q.npy_] [*--r* _R.npy_] [*--factors* _DIR_]
+	Factorises A = QR, in NumPy's reduced shapes. *--factors* saves the
+	factorisation for *ormqr*.
+
+*lq* _A.npy_ [*--l* _L.npy_] [*--q* _Q.npy_] [*--factors* _DIR_]
+	Factorises A = LQ.
+
+*ormqr* _FACTORS_ _C.npy_ *-o* _OUT.npy_ [*--side* left|right] [*--transpose*]
+	Multiplies C by a saved Q.
+
+*lstsq* _A.npy_ _B.npy_ *-o* _X.npy_
+	Solves AX = B: by least squares if A is tall, with the minimum norm if wide.
+
+*--tile* _N_, *--inner-block* _N_, *--block-rows* _N_
+	The columns in a panel, the reflectors that share a T factor, and the rows in
+	a tile.
+
+*--streams* _N_
+	CUDA streams, or threads on the CPU.
+
+*--check*
+	Prints the error ratios, and fails if one is too large.
+
+# LORE
+
+LORE dumps one task of many as a directory that replays anywhere.
+
+*lore run* *--id* _N_ *--partition* _P_ [_TRIGGER_...] *--* _COMMAND_...
+	Runs _COMMAND_ as a task. If a trigger fires, dumps the files on the mount
+	that it read and wrote. Operators take the same identity and triggers.
+
+*lore arm* [_MOUNTPOINT_] _TRIGGER_..., *lore disarm* [_MOUNTPOINT_]
+	Set and remove triggers for every task on a mount. *--show* prints them.
+
+*lore ls* [_DIR_...], *lore show* _DUMP_
+	List dumps, and explain one.
+
+*lore replay* _DUMP_
+	Runs the task again on one thread and compares the output. A dump runs the
+	command that it names, so replay only those that you trust. *--wrap* _COMMAND_
+	runs it under a profiler or debugger; *--help* has the other options.
+
+*lore diff* _DUMP_ [_OTHER_]
+	Shows where two outputs differ.
+
+## Triggers
+
+*--select* '7[1 3-5], 9[\*]'
+	These IDs and partitions. A range leaves out its end.
+
+*--first* _K_
+	The first _K_ tasks of each ID.
+
+*--slower-than* _DURATION_
+	A task that is still running by then.
+
+*--failed*
+	A task that fails or is killed.
+
+## Settings
+
+*--out* _DIR_, on an operator *--lore-out*
+	Where dumps go; by default _lore/_ at the mount's root.
+
+*--max-size* _SIZE_, on an operator *--lore-max-size*
+	The cap on the total size of the dumps there.
+
+*--env* _NAME_, on an operator *--lore-env*
+	Records this environment variable.
+
+*--profile*
+	Adds a trace that Perfetto opens.
+
+*--mount* _DIR_
+	The mount, if it is not *SPILLFS_MOUNT* or the working directory's.
+
 # ENVIRONMENT
 
 *SPILLFS_MOUNT*
 	The mount, for a command that is not given one.
+
+*TMPDIR*
+	Scratch space for replays, and for operators that have no mount.
 
 # EXIT STATUS
 

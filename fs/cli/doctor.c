@@ -1,6 +1,9 @@
 #include "fs/cli/cli.h"
 #include "fs/common/json_text.h"
+#include "fs/mount/metrics_http.h"
 #include "gpu/device/gpu.h"
+#include "gpu/ops/qr/blas.h"
+#include "gpu/ops/qr/cuda_libraries.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -30,6 +33,8 @@ static const char help[] =
     "  spillfs doctor /var/lib/spillfs";
 
 #define VERSION(major, minor) ((major)*1000 + (minor))
+
+GPU_IMAGE(gpu_ops_agg_kernels);
 
 struct machine {
     struct utsname system;
@@ -216,22 +221,38 @@ static struct finding check_gpu(const struct machine *machine)
     return finding(NULL, "%s, compute capability %d.%d", gpu.name, gpu.major, gpu.minor);
 }
 
-static struct finding check_library(const char *name, const char *purpose, const char *remedy)
-{
-    return dlopen(name, RTLD_LAZY) ? finding(NULL, "%s is there for %s", name, purpose)
-                                   : finding(remedy, "%s is missing for %s", name, purpose);
-}
-
-static struct finding check_http(const struct machine *machine)
+static struct finding check_kernels(const struct machine *machine)
 {
     (void)machine;
-    return check_library("libmicrohttpd.so.12", "--metrics", "install libmicrohttpd12");
+    if (!gpu_ops_agg_kernels.bytes)
+        return finding("build with the CUDA toolkit's nvcc on PATH", "this build has none");
+    return finding(NULL, "this build has the operators' CUDA kernels");
+}
+
+static struct finding check_cusolver(const struct machine *machine)
+{
+    if (check_gpu(machine).remedy) /* loading them takes seconds */
+        return finding("get the GPU first", "not looked for without a GPU");
+    if (!cuda_libraries_load())
+        return finding("install cuBLAS and cuSOLVER from CUDA 12 or 13", "QR cannot use a GPU");
+    return finding(NULL, "cuBLAS and cuSOLVER load, for QR on a GPU");
 }
 
 static struct finding check_blas(const struct machine *machine)
 {
     (void)machine;
-    return check_library("libopenblas.so.0", "QR on the CPU", "install libopenblas0");
+    const struct blas *blas = blas_load();
+    if (!blas)
+        return finding("install libopenblas0 and liblapacke", "QR cannot run on the CPU");
+    return finding(NULL, "QR on the CPU uses %s", blas->name);
+}
+
+static struct finding check_http(const struct machine *machine)
+{
+    (void)machine;
+    if (!dlopen(HTTP_LIBRARY, RTLD_LAZY))
+        return finding("install libmicrohttpd12", "--metrics cannot serve HTTP");
+    return finding(NULL, "--metrics can serve HTTP");
 }
 
 /* The first is the only one that a mount cannot do without. */
@@ -247,6 +268,8 @@ static const struct {
     {"disk", check_disk},
     {"allow_other", check_allow_other},
     {"gpu", check_gpu},
+    {"gpu_kernels", check_kernels},
+    {"cusolver", check_cusolver},
     {"blas", check_blas},
     {"http", check_http},
 };

@@ -15,8 +15,6 @@ enum {
     IDLE_SECONDS = 10,
 };
 
-/* Loaded on demand: it brings GnuTLS, which every other command would pay for at start-up. */
-#define HTTP_LIBRARY "libmicrohttpd.so.12"
 #define HTTP_FUNCTIONS(X)                                                                          \
     X(start_daemon)                                                                                \
     X(stop_daemon)                                                                                 \

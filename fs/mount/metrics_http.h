@@ -3,6 +3,9 @@
 
 #include <stdio.h>
 
+/* Loaded on demand: it brings GnuTLS, which every other command would pay for at start-up. */
+#define HTTP_LIBRARY "libmicrohttpd.so.12"
+
 struct metrics;
 
 /*
