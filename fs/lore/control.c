@@ -73,7 +73,8 @@ int lore_mount_open(const char *path, struct lore_mount *mount, struct lore_erro
     struct statfs filesystem;
     struct stat status;
     struct lore_counters counters;
-    *mount = LORE_NO_MOUNT;
+    mount->root = -1;
+    mount->path = NULL;
     if (statfs(path, &filesystem) || stat(path, &status)) {
         int err = -errno;
         return lore_fail(error, err, "cannot reach the mount %s: %s; see 'spillfs mount --help'",
@@ -107,7 +108,8 @@ void lore_mount_close(struct lore_mount *mount)
 {
     lore_close(mount->root);
     free(mount->path);
-    *mount = LORE_NO_MOUNT;
+    mount->root = -1;
+    mount->path = NULL;
 }
 
 bool lore_mount_holds(const struct lore_mount *mount, int fd)

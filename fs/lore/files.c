@@ -191,7 +191,7 @@ int lore_read_all(int fd, void *bytes, size_t size, uint64_t offset)
 
 static int copy_by_reading(int from, uint64_t offset, uint64_t size, int to, uint64_t done)
 {
-    char *block = malloc(COPY_BYTES);
+    char *block = calloc(1, COPY_BYTES);
     int err = block ? 0 : -ENOMEM;
     while (!err && done < size) {
         size_t length = size - done < COPY_BYTES ? size - done : COPY_BYTES;

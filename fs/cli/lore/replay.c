@@ -195,14 +195,14 @@ static enum verdict judge(struct replay *replay, const struct ending *ending)
         note_difference(comparison, "the replay ended with exit status %d, but the task %s",
                         ending->status,
                         dump_is(dump, "state", "failed") ? "failed otherwise" : "succeeded");
+    /* An operator that fails leaves no output file, whatever it had streamed by then. */
+    if (ends_alike && ending->status && dump_is(dump, "kind", "operator"))
+        return VERDICT_SAME;
     comparison->mount = replay->stage.mount;
     comparison->moved_mount = replay->stage.output;
     enum verdict verdict =
         compare_with(replay, replay->stage.output, stage_outputs(&replay->stage));
-    /* The recorded output was verified, so one that cannot be read is the replay's own fault. */
-    if (verdict == VERDICT_ERROR && !ends_alike)
-        return VERDICT_DIFFERENT;
-    return verdict;
+    return ends_alike ? verdict : VERDICT_DIFFERENT;
 }
 
 static int write_profile(struct replay *replay, uint64_t start)
@@ -315,6 +315,10 @@ static void report_text(const struct replay *replay, enum verdict verdict)
     }
     if (replay->stage.keep)
         printf("The scratch copy is kept in %s\n", replay->stage.path);
+    json_t *outputs = dump_files(dump, "output");
+    if (verdict == VERDICT_SAME && !json_array_size(outputs))
+        puts("The dump has no output files: only how the task ended was compared.");
+    json_decref(outputs);
     if (verdict == VERDICT_DIFFERENT)
         printf("The output differs: %llu difference%s.\n",
                (unsigned long long)comparison->differences,

@@ -127,9 +127,11 @@ static int run_task(const struct lore_flags *flags, char **command)
         .exit_status = ending.status,
         .signal = ending.signal,
     };
+    bool has_mount = task && task->capture.token;
     signal(SIGPIPE, SIG_IGN);
     if (lore_task_end(task, outcome, &dump) > 0 && dump)
-        lore_warn("dumped to %s", dump);
+        lore_warn("dumped to %s%s", dump,
+                  has_mount ? "" : ", but with no files: only those on a mount are captured");
     free(dump);
     return ending.status;
 }
