@@ -6,7 +6,7 @@
 
 #define SAME_TYPE(table, member, symbol)                                                           \
     _Static_assert(__builtin_types_compatible_p(__typeof__(((struct table *)0)->member),           \
-                                                __typeof__(&symbol)),                              \
+                                                __typeof__(&(symbol))),                            \
                    #symbol);
 #define SAME_VALUE(ours, theirs) _Static_assert((int)(ours) == (int)(theirs), #theirs)
 

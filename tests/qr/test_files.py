@@ -290,3 +290,21 @@ def test_progress_shows_on_a_terminal_and_a_kill_leaves_no_output(tmp_path):
 def test_the_binary_links_no_blas_or_cuda():
     needed = run("readelf", "-d", SPILLFS).stdout
     assert not any(name in needed for name in ("blas", "lapack", "cuda", "cusolver"))
+
+
+def test_saved_factors_are_as_the_manual_describes(solver):
+    a, (tile, inner, height) = random_matrix(21, 14), (4, 3, 8)
+    tiling = ("--tile", tile, "--inner-block", inner, "--block-rows", height)
+    reduced, _ = solver.qr(a, "--factors", "f", *tiling)
+    blocks = np.load("f/reflectors.npy").reshape(3, 14, height + inner).transpose(0, 2, 1)
+    data, q = np.vstack(blocks[:, :height]), np.eye(3 * height)
+    for panel in range(0, 14, tile):
+        for block in range(panel // height, 3):
+            for first in range(panel, min(panel + tile, 14), inner):
+                columns = np.arange(first, min(first + inner, panel + tile, 14))
+                rows = np.arange(3 * height)[:, None]
+                v = data[:, columns] * (rows // height == block) * (rows > columns)
+                v += rows == columns
+                t = blocks[block][height : height + len(columns), columns]
+                q -= q @ v @ t @ v.T
+    assert_close(q[:21, :14], reduced)

@@ -52,10 +52,8 @@ def test_zero_taus_and_bad_conditioning(solver, tiling):
 
 
 @pytest.mark.parametrize("shape", [(6000, 6000), (2_000_000, 24)], ids=str)
-def test_out_of_core_agrees_with_the_cpu(solver, shape):
-    a, r = solver.save("a.npy", random_matrix(*shape)), solver.folder / "r.npy"
-    report = solver.call("qr", a, "--r", r, "--memory", "160M", "--check")
-    assert report["peak_memory"] <= 160 * MIB < a.stat().st_size
-    on_gpu = np.load(r)
-    Solver(solver.folder).call("qr", a, "--r", r)
-    assert_close(np.abs(on_gpu), np.abs(np.load(r)), slack=1e5)
+def test_out_of_core(solver, shape):
+    a, r = random_matrix(*shape), solver.folder / "r.npy"
+    report = solver.call("qr", solver.save("a.npy", a), "--r", r, "--memory", "160M", "--check")
+    assert report["peak_memory"] <= 160 * MIB < a.nbytes
+    assert_close(np.abs(np.load(r)), np.abs(np.linalg.qr(a, mode="r")), slack=1e5)
