@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import signal
+import tempfile
 
 import pytest
 
@@ -12,7 +13,7 @@ pytest.register_assert_rewrite("tests.support")
 from tests import support  # noqa: E402
 from tests.support.cmocka import CmockaProgram  # noqa: E402
 from tests.support.faults import Faults  # noqa: E402
-from tests.support.mounts import DEFAULT_DEADLINE  # noqa: E402
+from tests.support.mounts import DEFAULT_DEADLINE, remove_tree  # noqa: E402
 
 # Set in the environment so that the programs which tests start use this build too.
 os.environ["SPILLFS_LIBRARY"] = str(support.LIBRARY)
@@ -32,6 +33,14 @@ def _deadline(item):
 def _has_passthrough():
     with support.Mount() as probe:
         return probe.status()["passthrough"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    # A folder of its own, because runs that share pytest's delete each other's files.
+    if not config.option.basetemp:
+        config.option.basetemp = tempfile.mkdtemp(prefix="spillfs-pytest-")
+        config.add_cleanup(lambda: remove_tree(config.option.basetemp))
 
 
 def pytest_collect_file(parent, file_path):
