@@ -15,7 +15,7 @@ struct scanner {
     char **paths;
     size_t next_path;
     uint64_t memory;
-    bool reads_states, has_batches;
+    bool reads_states, has_batches, is_retry;
     struct ipc_reader *reader;
     struct ArrowSchema schema; /* of the first input's used columns */
     struct arrow_error error;
@@ -30,7 +30,7 @@ static int open_next(struct scanner *scanner)
 {
     const struct arrow_scan *scan = &scanner->scan;
     const char *path = scanner->paths[scanner->next_path];
-    if (scan->will_open)
+    if (scan->will_open && !scanner->is_retry)
         scan->will_open(scan->context, path);
     scanner->has_batches = false;
     scanner->next_path++;
@@ -139,7 +139,8 @@ static int next_batch(struct scanner *scanner, struct ArrowArray *batch)
         int err = 0;
         if (!scanner->reader) {
             err = open_next(scanner);
-            if (err == OP_RETRY)
+            scanner->is_retry = err == OP_RETRY;
+            if (scanner->is_retry)
                 scanner->next_path--;
             if (!err)
                 err = select_columns(scanner, NULL);

@@ -32,7 +32,7 @@ struct ipc_region {
     uint64_t size;
     uint8_t *heap;
     struct op_buffer *buffer;
-    bool owns_buffer;
+    bool owns_buffer, is_mostly_unused;
 };
 
 struct kept {
@@ -189,6 +189,11 @@ int ipc_region_new(struct ipc_pool *pool, uint64_t size, bool on_heap, struct ip
     region->owns_buffer = !on_heap;
     *out = region;
     return 0;
+}
+
+void ipc_region_set_needed(struct ipc_region *region, uint64_t bytes)
+{
+    region->is_mostly_unused = region->heap && bytes < region->size / 4 * 3;
 }
 
 static uint64_t left_in_chunk(struct ipc_span span)
@@ -398,7 +403,7 @@ int ipc_hold_map(struct ipc_hold *hold, struct ipc_span span, const void **out)
     *out = span.length ? NULL : nothing;
     if (span.length > hold->room)
         return IPC_TOO_MANY_ROWS;
-    if (!*out && span.offset % 8 == 0) {
+    if (!*out && span.offset % 8 == 0 && !span.region->is_mostly_unused) {
         if (span.region->heap) {
             *out = span.region->heap + span.offset;
             err = keep(hold, ipc_retain(span.region));

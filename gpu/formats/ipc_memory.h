@@ -42,6 +42,9 @@ int ipc_region_wrap(struct ipc_pool *pool, struct op_buffer *buffer, uint64_t si
                     struct ipc_region **out);
 int ipc_region_new(struct ipc_pool *pool, uint64_t size, bool on_heap, struct ipc_region **out);
 
+/* Says how much of a region batches need. A batch must not keep a mostly unused heap alive. */
+void ipc_region_set_needed(struct ipc_region *region, uint64_t bytes);
+
 /* Writes up to `room` bytes and reports how many. Writing none ends the fill. */
 typedef int ipc_producer(void *context, void *bytes, size_t room, size_t *written);
 int ipc_fill(struct ipc_span span, ipc_producer *produce, void *context, uint64_t *filled);

@@ -73,25 +73,38 @@ static int take_metadata(struct ipc_messages *messages, uint32_t size, struct fb
     return data ? take_all(messages, data, size, error) : -ENOMEM;
 }
 
-static int take_body(struct ipc_messages *messages, uint64_t size, struct ipc_span *body,
-                     struct arrow_error *error)
+/* A pipe cannot give its bytes again, so after OP_RETRY this goes on from where it stopped. */
+static int receive_body(struct ipc_messages *messages, struct arrow_error *error)
 {
+    struct ipc_message *message = &messages->current;
+    struct ipc_span *body = &message->body;
+    uint64_t filled = 0;
+    int err = body->region ? 0
+                           : ipc_region_new(messages->pool, body->length,
+                                            body->length <= messages->heap_limit, &body->region);
+    if (!err)
+        err = ipc_fill(ipc_part(*body, body->length - message->missing, message->missing),
+                       produce_from_fd, messages, &filled);
+    message->missing -= filled;
+    message->awaits_room = err == OP_RETRY;
+    return err || !message->missing ? err : truncated(error);
+}
+
+static int take_body(struct ipc_messages *messages, uint64_t size, struct arrow_error *error)
+{
+    struct ipc_message *message = &messages->current;
     if (messages->input.region) {
         if (!ipc_contains(messages->input, messages->next_position, size))
             return truncated(error);
-        *body = ipc_part(messages->input, messages->next_position, size);
-        ipc_retain(body->region);
+        message->body = ipc_part(messages->input, messages->next_position, size);
+        ipc_retain(message->body.region);
         messages->next_position += size;
         return 0;
     }
     if (size > MAX_SPOOL_BYTES)
         return arrow_fail(error, -EBADMSG, "a message states a body of over 1 TiB");
-    uint64_t filled;
-    body->length = size;
-    int err = ipc_region_new(messages->pool, size, size <= messages->heap_limit, &body->region);
-    if (!err)
-        err = ipc_fill(*body, produce_from_fd, messages, &filled);
-    return err || filled == size ? err : truncated(error);
+    message->body.length = message->missing = size;
+    return receive_body(messages, error);
 }
 
 static int check_version(int64_t version, struct arrow_error *error)
@@ -154,7 +167,7 @@ static int take_message(struct ipc_messages *messages, struct arrow_error *error
         return arrow_fail(error, -EBADMSG, "a message is no schema, dictionary or record batch");
     message->kind = (enum ipc_header)kind;
     err = check_version(version, error);
-    return err ? err : take_body(messages, (uint64_t)body_length, &message->body, error);
+    return err ? err : take_body(messages, (uint64_t)body_length, error);
 }
 
 static int take_block(struct ipc_messages *messages, struct arrow_error *error)
@@ -190,16 +203,16 @@ static void drop_current(struct ipc_messages *messages)
 
 int ipc_messages_peek(struct ipc_messages *messages, struct arrow_error *error)
 {
+    if (messages->current.awaits_room)
+        return receive_body(messages, error);
     if (messages->current.kind || messages->current.is_end)
         return 0;
     messages->next_position = messages->position;
     int err = messages->footer.data ? take_block(messages, error) : take_message(messages, error);
     if (!err && messages->current.is_end && !messages->footer.data && !messages->lacks_end_marker)
         err = expect_nothing_more(messages, error);
-    if (err)
+    if (err && !messages->current.awaits_room)
         drop_current(messages);
-    if (err == OP_RETRY && !messages->input.region)
-        return -ENOBUFS; /* a pipe cannot give the message again */
     return err;
 }
 

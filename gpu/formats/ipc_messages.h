@@ -14,6 +14,8 @@ struct ipc_message {
     struct fb_reader metadata;
     struct fb_table table;
     struct ipc_span body;
+    uint64_t missing; /* bytes of the body that are still in the pipe */
+    bool awaits_room;
 };
 
 /* Start from zeros, with the first two set. */

@@ -139,6 +139,8 @@ int ipc_reader_open(const struct ipc_source *source, struct ipc_reader **out,
     reader->messages.heap_limit = MIN(byte_limit(reader), DEFAULT_MEMORY);
 
     int err = read_schema(reader);
+    if (err == OP_RETRY && !source->buffer)
+        err = -ENOBUFS; /* a pipe cannot be opened again */
     if (err) {
         err = explain(reader, err, error);
         ipc_reader_close(reader);

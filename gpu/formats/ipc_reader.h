@@ -8,7 +8,7 @@
  * asking for the next: it holds its views until then. Batches may outlive the reader.
  *
  * Errors: -EBADMSG for input that is damaged or not Arrow, -ENOTSUP past a limit, and those of
- * op_env. After OP_RETRY from a reader of a buffer, ask again; other errors are final.
+ * op_env. After OP_RETRY, release other batches and ask again; other errors are final.
  * fs/client/arrow_input.h opens paths.
  */
 #pragma once

@@ -158,7 +158,7 @@ struct packed {
 struct unpacking {
     struct packed *packed;
     size_t count;
-    uint64_t size;
+    uint64_t size, verbatim_size;
 };
 
 /* Strips the length that precedes a buffer of a compressed batch. */
@@ -176,6 +176,7 @@ static int plan_buffer(struct ipc_records *records, struct ipc_span *buffer, str
     }
     if (stated == STORED_VERBATIM) {
         records->bytes += buffer->length;
+        plan->verbatim_size += buffer->length;
         return 0;
     }
     if (stated < 0 || (uint64_t)stated > ipc_decoded_bound(records->codec, buffer->length))
@@ -216,6 +217,7 @@ int ipc_records_decode(struct ipc_records *records, const struct ipc_field *cons
         if (used[b])
             err = plan_buffer(records, &records->buffers[b], &plan, error);
 
+    ipc_region_set_needed(records->body, plan.verbatim_size);
     if (!err && plan.count)
         err = ipc_region_new(decoder->pool, plan.size, plan.size <= heap_limit, &records->decoded);
     for (struct packed *packed = plan.packed; !err && packed < plan.packed + plan.count; packed++) {

@@ -301,20 +301,35 @@ static int slice_runs(const struct slice *slice)
     return err ? err : slice_child(slice, 1, first, runs);
 }
 
+/* Read as unsigned, in a loop for each common width so that it vectorises. */
+static uint64_t greatest_index(const void *indices, int64_t count, int32_t width)
+{
+    uint8_t narrow = 0;
+    uint16_t medium = 0;
+    uint32_t wide = 0;
+    for (int64_t i = 0; width == 1 && i < count; i++)
+        narrow = MAX(narrow, ((const uint8_t *)indices)[i]);
+    for (int64_t i = 0; width == 2 && i < count; i++)
+        medium = MAX(medium, ((const uint16_t *)indices)[i]);
+    for (int64_t i = 0; width == 4 && i < count; i++)
+        wide = MAX(wide, ((const uint32_t *)indices)[i]);
+    return width == 8 ? UINT64_MAX : narrow | medium | wide;
+}
+
 static bool any_index_beyond(const struct slice *slice, uint64_t size)
 {
     const struct arrow_type *type = &slice->field->type;
     const void *validity = slice->out->buffers[0], *indices = slice->out->buffers[1];
-    unsigned beyond = 0;
-    if (!validity && type->width == 4 && size <= INT32_MAX) { /* the usual case, vectorised */
-        for (int64_t i = 0; i < slice->count; i++)
-            beyond |= ((const uint32_t *)indices)[i] >= (uint32_t)size;
-        return beyond;
-    }
+    uint64_t greatest = greatest_index(indices, slice->count, type->width);
+    bool is_negative = type->is_signed && greatest >> (8 * type->width - 1);
+    if (greatest < size && !is_negative)
+        return false;
+    /* Under a null, anything goes. */
     for (int64_t i = 0; i < slice->count; i++)
-        beyond |= (uint64_t)arrow_integer(indices, i, type->width, type->is_signed) >= size &&
-                  (!validity || arrow_bit(validity, i));
-    return beyond;
+        if ((uint64_t)arrow_integer(indices, i, type->width, type->is_signed) >= size &&
+            (!validity || arrow_bit(validity, i)))
+            return true;
+    return false;
 }
 
 static int slice_indices(const struct slice *slice)

@@ -113,6 +113,14 @@ def int32s(*values):
             "outside its dictionary",
         ),
         (
+            pa.DictionaryArray.from_arrays(
+                pa.array([77, 99, 88], pa.int8()), list(range(999, 1299))
+            ),
+            bytes([77, 99, 88]),
+            bytes([77, 255, 88]),
+            "outside its dictionary",
+        ),
+        (
             pa.array(["x" * 20, "", ""], pa.string_view()),
             int32s(20) + b"xxxx",
             int32s(21) + b"xxxx",

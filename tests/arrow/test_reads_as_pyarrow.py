@@ -66,6 +66,18 @@ def test_any_choice_of_columns(tmp_path, seed):
     assert_same_table(read(path, columns=columns, memory=8 * KIB), table.select(columns))
 
 
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("form", FORMS)
+def test_asking_again_after_retry_loses_and_repeats_nothing(tmp_path, form, codec):
+    table = every_type(200).select([3, 23, 25, 40, 41])
+    path = save(tmp_path / "t", table, form, batch_rows=30, compression=codec)
+    sources = enumerate([path, path.read_bytes()] * 2)
+    results = [transcode(s, memory=2 * KIB, env={"TRANSCODE_SEED": seed}) for seed, s in sources]
+    assert any("retry" in result.stderr for result in results)
+    for result in results:
+        assert_same_table(decode(result.stdout), table)
+
+
 def test_layouts_before_arrow_1():
     table = every_type(20)
     table = table.select([i for i, f in enumerate(table.schema) if "run_end" not in str(f.type)])
