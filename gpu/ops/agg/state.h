@@ -180,7 +180,7 @@ AGG_INLINE bool agg_state_of_row(const struct agg_state *spec, const struct agg_
 AGG_INLINE uint64_t agg_integer_carry(uint64_t sum, uint64_t addend)
 {
     uint64_t total = sum + addend;
-    if (((sum ^ total) & (addend ^ total)) < AGG_SIGN)
+    if (__builtin_expect(((sum ^ total) & (addend ^ total)) < AGG_SIGN, 1))
         return 0;
     return addend >= AGG_SIGN ? (uint64_t)-2 : 2;
 }

@@ -312,7 +312,7 @@ AGG_INLINE void look_up(struct agg_table *table, const struct agg_keys *keys, ui
 {
     uint64_t *index = table->index->data, mask = table->slots - 1;
     const uint64_t *hashes = keys->hashes, *key = keys->words;
-    int64_t stride = keys->stride;
+    int64_t stride = keys->stride, last_word = table->layout->row_words - 1;
 
     for (uint64_t i = 0; prefetch && i < 2 * PREFETCH_ROWS && i < count; i++)
         __builtin_prefetch(&index[agg_home_slot(hashes[i], mask)]);
@@ -322,7 +322,9 @@ AGG_INLINE void look_up(struct agg_table *table, const struct agg_keys *keys, ui
         if (prefetch && i + PREFETCH_ROWS < count) {
             uint64_t hash = hashes[i + PREFETCH_ROWS], slot = agg_home_slot(hash, mask);
             slot += (index[slot] ^ agg_tag(hash)) > AGG_ADDRESS_MASK;
-            __builtin_prefetch(agg_entry_row(index[slot & mask] ?: (uintptr_t)index), 1);
+            const uint64_t *row = agg_entry_row(index[slot & mask] ?: (uintptr_t)index);
+            __builtin_prefetch(row, 1);
+            __builtin_prefetch(row + last_word, 1);
         }
         uint64_t *entry = agg_probe(index, mask, hashes[i], words, strings, key + i, stride);
         if (__builtin_expect(!*entry, 0)) {
