@@ -1,47 +1,25 @@
 /* What a run takes from its machine and its environment: memory, views, threads and time. */
 #include "gpu/ops/agg/run.h"
+#include "gpu/ops/machine.h"
 
-#include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
 
 #define MAX_THREADS 64
 #define MAX_ATTEMPTS 40 /* about eight seconds of sleep */
 
-static uint64_t read_limit(const char *path)
-{
-    char text[32] = "";
-    FILE *file = fopen(path, "re");
-    if (file) {
-        if (!fgets(text, sizeof(text), file))
-            text[0] = '\0';
-        fclose(file);
-    }
-    return strtoull(text, NULL, 10) ?: UINT64_MAX;
-}
-
 uint64_t agg_memory_limit(const struct op_env *env, uint64_t wanted)
 {
-    if (!wanted) {
-        uint64_t ram = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)getpagesize();
-        ram = agg_min(ram, read_limit("/sys/fs/cgroup/memory.max"));
-        wanted = agg_min(ram, read_limit("/sys/fs/cgroup/memory/memory.limit_in_bytes")) / 4;
-    }
+    wanted = wanted ?: machine_memory() / 4;
     /* The rest is for the input's views, and for the chunks that spills pass through. */
     return agg_min(wanted, env->budget(env->context, OP_HOST) / 3 * 2);
 }
 
 uint32_t agg_thread_limit(uint32_t wanted)
 {
-    const char *setting = getenv("SPILLFS_THREADS");
-    uint64_t count = wanted ?: setting ? strtoull(setting, NULL, 10) : 0;
-    cpu_set_t cores;
-    if (!count && sched_getaffinity(0, sizeof(cores), &cores) == 0)
-        count = CPU_COUNT(&cores);
-    return agg_clamp(count ?: (uint64_t)sysconf(_SC_NPROCESSORS_ONLN), 1, MAX_THREADS);
+    return agg_clamp(wanted ?: machine_cores(), 1, MAX_THREADS);
 }
 
 int agg_fail(struct agg_run *run, int err, const char *format, ...)
@@ -102,6 +80,20 @@ int agg_charge(void *context, enum op_tier tier, uint64_t bytes)
     if (!err && tier == OP_HOST)
         count_held(run, bytes);
     return err;
+}
+
+/* Workspaces must leave room for every worker's views, or the run could block its own spills. */
+int agg_charge_workspace(void *context, enum op_tier tier, uint64_t bytes)
+{
+    struct agg_run *run = context;
+    const struct op_env *env = run->config.env;
+    uint64_t headroom = (2 * run->worker_count - 1) * OP_CHUNK_BYTES;
+    int err = env->charge(env->context, tier, bytes + headroom);
+    if (err)
+        return err;
+    env->uncharge(env->context, tier, headroom);
+    count_held(run, bytes);
+    return 0;
 }
 
 void agg_uncharge(void *context, enum op_tier tier, uint64_t bytes)

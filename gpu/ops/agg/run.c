@@ -60,7 +60,7 @@ static int start(struct agg_run *run)
 {
     const struct workspace_options options = {
         .context = run,
-        .charge = agg_charge,
+        .charge = agg_charge_workspace,
         .uncharge = agg_uncharge,
     };
     int err = workspace_pool_create(&options, &run->pool);

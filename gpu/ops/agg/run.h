@@ -65,6 +65,7 @@ bool agg_back_off(struct agg_run *run, unsigned *attempts);
 
 /* The environment's ledger and views, counted towards the peak. `context` is the run. */
 int agg_charge(void *context, enum op_tier tier, uint64_t bytes);
+int agg_charge_workspace(void *context, enum op_tier tier, uint64_t bytes);
 void agg_uncharge(void *context, enum op_tier tier, uint64_t bytes);
 int agg_view(struct agg_run *run, struct op_range range, struct op_view *view);
 void agg_unview(struct agg_run *run, struct op_view *view);

@@ -122,7 +122,7 @@ int agg_table_open(struct agg_table *table, struct agg_worker *worker)
         return err;
     table->held = table->index->bytes;
     empty_index(table);
-    return add_slab(table, table->first_slab_bytes) ?: take_reserve(table);
+    return take_reserve(table) ?: add_slab(table, table->first_slab_bytes);
 }
 
 void agg_table_close(struct agg_table *table)
