@@ -103,6 +103,7 @@ def on_the_cpu(bench: Bench) -> None:
     try:
         import duckdb
         import pyarrow as pa
+
         from spillfs.agg import aggregate
     except ImportError as error:
         raise Skip(f"{error.name} is not installed") from None

@@ -44,13 +44,17 @@ def test_every_type(kind, groups):
 def test_random_queries(seed):
     rng = random.Random(seed)
     table, keys, aggs = tables.random_query(rng, rng.choice([0, 1, 5000]))
-    assert_right(on_gpu(tables.split(rng, table, 9), ",".join(keys), ",".join(aggs)), table, keys, aggs)
+    assert_right(
+        on_gpu(tables.split(rng, table, 9), ",".join(keys), ",".join(aggs)), table, keys, aggs
+    )
 
 
 @pytest.mark.parametrize("groups", [1, 100, 10**6, 1 << 60])
 def test_millions_of_rows_under_contention(groups):
     rng = np.random.default_rng(5)
-    table = pa.table({"k": rng.integers(0, groups, 6 * 10**6), "v": rng.integers(-(2**63), 2**63, 6 * 10**6)})
+    table = pa.table(
+        {"k": rng.integers(0, groups, 6 * 10**6), "v": rng.integers(-(2**63), 2**63, 6 * 10**6)}
+    )
     query = (table, "k", "sum(v), min(v), max(v), count(*)" + ", first(v), last(v)" * (groups > 1))
     assert on_gpu(*query).sort_by("k") == aggregate(*query, ansi=False).sort_by("k")
 

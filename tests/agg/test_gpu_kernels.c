@@ -77,8 +77,10 @@ static int get_next(struct ArrowArrayStream *stream, struct ArrowArray *out)
                                        {input->data->validity, input->data->decimals}};
     memcpy(input->buffers, buffers, sizeof(buffers));
     for (int i = 0; i < COLUMNS; i++) {
-        input->columns[i] = (struct ArrowArray){
-            .length = ROWS, .null_count = -1, .n_buffers = 2 + (i == 1), .buffers = input->buffers[i]};
+        input->columns[i] = (struct ArrowArray){.length = ROWS,
+                                                .null_count = -1,
+                                                .n_buffers = 2 + (i == 1),
+                                                .buffers = input->buffers[i]};
         input->children[i] = &input->columns[i];
     }
     *out = (struct ArrowArray){.length = ROWS,
@@ -106,7 +108,8 @@ static void add_batch(const struct ArrowSchema *schema, const struct ArrowArray 
             struct agg_field field;
             struct agg_cell cell;
             agg_schema_field(schema, c, &field);
-            struct agg_column column = {.type = field.type, .values = {buffers[0], buffers[1], 0, 0}};
+            struct agg_column column = {.type = field.type,
+                                        .values = {buffers[0], buffers[1], 0, 0}};
             column.bytes = field.type.kind == AGG_STRING ? buffers[2] : NULL;
             hash += agg_load(&column, row, &cell);
             cell = agg_key_cell(field.type.kind, cell);
@@ -157,7 +160,8 @@ static struct fingerprint run(struct agg_config config, const struct data *where
 static void assert_like_cpu(struct agg_config config, const struct data *where)
 {
     struct agg_counters counters = {0};
-    struct fingerprint want = run((struct agg_config){.counters = &counters, .memory = 1 << 28}, &data);
+    struct fingerprint want =
+        run((struct agg_config){.counters = &counters, .memory = 1 << 28}, &data);
     struct fingerprint got = run(config, where);
     assert_true(want.rows > 1);
     assert_int_equal(got.rows, want.rows);
@@ -167,7 +171,8 @@ static void assert_like_cpu(struct agg_config config, const struct data *where)
 
 static struct agg_config on_gpu(struct agg_counters *counters, uint64_t device_memory)
 {
-    struct agg_config config = {.counters = counters, .memory = 1 << 28, .device_memory = device_memory};
+    struct agg_config config = {
+        .counters = counters, .memory = 1 << 28, .device_memory = device_memory};
     struct gpu_info info;
     if (gpu_probe(&info))
         skip();

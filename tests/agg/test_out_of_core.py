@@ -59,8 +59,13 @@ def test_keys_that_come_in_long_cycles_are_learnt_rather_than_spilled():
 
 def test_a_tiny_budget_with_tiny_batches_and_repeated_and_nan_keys():
     rng = random.Random(4)
-    keys = [rng.choice([math.nan, tables.OTHER_NAN, 1.0, None, rng.random()]) for _ in range(40_000)]
-    table, aggs = pa.table({"k": keys, "v": range(len(keys))}), ["sum(v)", "count(distinct v)", "last(v)"]
+    keys = [
+        rng.choice([math.nan, tables.OTHER_NAN, 1.0, None, rng.random()]) for _ in range(40_000)
+    ]
+    table, aggs = (
+        pa.table({"k": keys, "v": range(len(keys))}),
+        ["sum(v)", "count(distinct v)", "last(v)"],
+    )
     result = run(table.to_batches(3), "k", ",".join(aggs), memory=1)
     assert result.report.spill_depth > 0
     assert_right(result.table, table, ["k"], aggs)
@@ -159,7 +164,14 @@ def test_input_ten_times_the_quota_with_distinct_keys(make_mount, memory):
             row = np.arange(start, start + step)
             writer.write_batch(pa.record_batch([row % (rows - 1000) * 7919, row, row, row], schema))
 
-    command = [BUILD / "bin/spillfs", "agg", mount / "in.arrow", "-o", mount / "out.arrow", "--json"]
+    command = [
+        BUILD / "bin/spillfs",
+        "agg",
+        mount / "in.arrow",
+        "-o",
+        mount / "out.arrow",
+        "--json",
+    ]
     command += ["--by", "k", "--agg", "sum(a), count(b), count(c)", "--device", "cpu"]
     command += ["--memory", str(memory)] if memory else []
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:

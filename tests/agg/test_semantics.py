@@ -54,13 +54,19 @@ def test_all_nans_are_one_key_and_the_greatest_value(operator):
     got = operator(pa.table({"v": values}), "v", "count(*)")
     assert_groups(got, [(math.nan, 2), (0.0, 2), (math.inf, 1), (None, 1)], 1)
     assert math.copysign(1, min(got["v"].drop_null().to_pylist(), key=lambda v: v != 0)) == 1
-    assert_groups([one(values, None, "min(v), max(v), count(distinct v)", operator)], [(0.0, math.nan, 3)], 0)
+    assert_groups(
+        [one(values, None, "min(v), max(v), count(distinct v)", operator)], [(0.0, math.nan, 3)], 0
+    )
 
 
 @DEVICES
 @pytest.mark.parametrize(
     ("values", "kind", "wrapped"),
-    [([MOST, 1], pa.int64(), -MOST - 1), ([-MOST, -2], pa.int64(), MOST), ([2**64 - 1], pa.uint64(), -1)],
+    [
+        ([MOST, 1], pa.int64(), -MOST - 1),
+        ([-MOST, -2], pa.int64(), MOST),
+        ([2**64 - 1], pa.uint64(), -1),
+    ],
 )
 def test_integer_overflow_fails_or_wraps(operator, values, kind, wrapped):
     for mode in "complete", "partial":
@@ -129,7 +135,9 @@ def test_count_takes_any_column_and_unused_ones_may_be_anything():
 
 
 def test_batches_may_have_different_dictionaries():
-    batches = [pa.record_batch({"k": pa.array(keys).dictionary_encode()}) for keys in (["a", "b"], ["b"])]
+    batches = [
+        pa.record_batch({"k": pa.array(keys).dictionary_encode()}) for keys in (["a", "b"], ["b"])
+    ]
     assert_groups(aggregate(batches, "k", "count(*)"), [("a", 1), ("b", 2)], 1)
 
 
@@ -146,7 +154,9 @@ STATE_ROWS = pa.table(
     {
         "k": ["a", "a key of more than twelve bytes", None, "a"],
         "i": [1, None, 5, 4],
-        "d": pa.array([Decimal("1.50"), None, Decimal("-2.25"), Decimal("1.00")], pa.decimal128(5, 2)),
+        "d": pa.array(
+            [Decimal("1.50"), None, Decimal("-2.25"), Decimal("1.00")], pa.decimal128(5, 2)
+        ),
         "s": ["x", None, "z", "a value of more than twelve bytes"],
     }
 )

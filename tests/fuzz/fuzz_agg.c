@@ -16,7 +16,7 @@ static void require(bool condition)
 static void make_schema(struct ArrowSchema *schema)
 {
     static const char *const fields[][2] = {
-        {"l", "k"}, {"g", "v"},  {"u", "s"},    {"d:30,2", "d"}, {"b", "a b"},       {"vz", "`"},
+        {"l", "k"}, {"g", "v"}, {"u", "s"},   {"d:30,2", "d"},  {"b", "a b"},      {"vz", "`"},
         {"n", "*"}, {"C", "V"}, {"tin", "1"}, {"+s", "nested"}, {"w:3", "v,true"}, {"e", ""},
     };
     int64_t count = sizeof(fields) / sizeof(*fields);

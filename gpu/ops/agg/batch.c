@@ -5,8 +5,9 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#define TILE_ROWS 128 /* rows stay in the first-level cache while all columns are taken from them  \
-                       */
+#define TILE_ROWS                                                                                  \
+    128 /* rows stay in the first-level cache while all columns are taken from them                \
+         */
 #define PARTITION_SEED 1000
 #define HUGE_PAGE (UINT64_C(2) << 20)
 

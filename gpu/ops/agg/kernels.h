@@ -17,6 +17,7 @@
 
 #define AGG_GLOBAL_PROBES 256
 #define AGG_SHARED_PROBES 8
+#define AGG_SHARED_MISSES 8 /* after so many keys that did not fit, a thread stops trying */
 
 struct agg_thread {
     uint64_t in_block, block_size;
@@ -165,7 +166,8 @@ AGG_INLINE void agg_update_slot(bool local, const struct agg_launch *launch, int
 }
 
 /* A key enters the block's table only once it is in the global one, so flushing cannot fail. */
-AGG_INLINE bool agg_add_row(const struct agg_launch *launch, struct agg_thread thread, int64_t row)
+AGG_INLINE bool agg_add_row(const struct agg_launch *launch, struct agg_thread thread, int64_t row,
+                            int *chances)
 {
     const struct agg_layout *layout = &launch->layout;
     uint64_t *key = launch->keys + thread.in_grid, *near = NULL;
@@ -177,7 +179,7 @@ AGG_INLINE bool agg_add_row(const struct agg_launch *launch, struct agg_thread t
     agg_key_encode(layout, launch->columns, row, launch->projection, key, wanted.stride);
     wanted.hash =
         agg_key_hash(layout->key_words, layout->key_strings, key, wanted.stride, agg_hash_seed(0));
-    if (launch->shared_slots)
+    if (*chances)
         near = agg_seek(true, layout, thread.shared, launch->shared_slots, AGG_SHARED_PROBES,
                         wanted, false, &claimed);
     if (near) {
@@ -191,10 +193,11 @@ AGG_INLINE bool agg_add_row(const struct agg_launch *launch, struct agg_thread t
     if (!slot)
         return false;
     agg_update_slot(false, launch, row, slot, room);
-    if (!launch->shared_slots)
+    if (!*chances)
         return true;
     near = agg_seek(true, layout, thread.shared, launch->shared_slots, AGG_SHARED_PROBES, wanted,
                     true, &claimed);
+    *chances -= !near;
     if (claimed) {
         agg_fill_slot(layout, near, slot + 1, 1);
         agg_atomic_store(true, near, agg_control(wanted.hash), AGG_RELEASE);
@@ -210,11 +213,12 @@ AGG_INLINE void agg_clear_shared(const struct agg_launch *launch, struct agg_thr
 
 AGG_INLINE void agg_add_rows_of_thread(const struct agg_launch *launch, struct agg_thread thread)
 {
+    int chances = launch->shared_slots ? AGG_SHARED_MISSES : 0;
     bool deferred = false;
     for (uint64_t i = thread.in_grid; i < launch->count; i += thread.grid_size) {
         if (launch->retry && !launch->pending[i])
             continue;
-        bool added = agg_add_row(launch, thread, (int64_t)(launch->first + i));
+        bool added = agg_add_row(launch, thread, (int64_t)i, &chances);
         if (!added || launch->retry)
             launch->pending[i] = !added;
         deferred |= !added;

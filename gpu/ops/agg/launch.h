@@ -38,7 +38,7 @@ struct agg_launch {
     struct agg_layout layout;
     struct agg_device_table table;
     struct agg_launch_report *report;
-    uint64_t first, count; /* rows to add, or slots to rehash or export */
+    uint64_t count; /* rows to add, or slots to rehash or export */
 
     const struct agg_column *columns;
     uint64_t ordinal;
@@ -50,6 +50,7 @@ struct agg_launch {
 
     const uint64_t *old_slots;
 
+    uint64_t first; /* slot to export */
     uint8_t *records;
     uint64_t record_bytes;
 };
