@@ -107,6 +107,18 @@ def test_saved_factors_give_q_later_in_less_memory(solver, command):
     assert_close(np.load("later.npy"), np.load("q.npy"))
 
 
+@pytest.mark.parametrize("tiling", [(), ("--tile", 40, "--inner-block", 27, "--block-rows", 1000)])
+def test_saved_panels_that_do_not_fit_are_applied_in_pieces(solver, tiling):
+    a, little = random_matrix(2500, 70), ("--memory", "300K")
+    q, r = solver.qr(a, "--factors", "f", *tiling)
+    padded = np.vstack([r, np.zeros((2430, 70))])
+    assert_close(solver.ormqr("f", a, "left", True, *little), padded)
+    assert_close(solver.ormqr("f", padded, "left", False, *little), a)
+    solver.call("ormqr", "f", "--q", "later.npy", *little)
+    assert_close(np.load("later.npy"), q)
+    assert solver.report["tile"] * solver.report["block_rows"] * 8 > solver.report["memory"]
+
+
 def test_factors_of_version_1_still_open(solver):
     a = np.load(FIXTURE / "a.npy")
     r = solver.ormqr(FIXTURE, a, "left", True)

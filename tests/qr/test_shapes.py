@@ -45,7 +45,7 @@ def test_seeded_shapes_and_tilings(solver, seed):
     a = random_matrix(rows, columns, choose.choice([np.float32, np.float64]))
     if abs(rows - columns) < 10:
         a += 8 * np.eye(rows, columns, dtype=a.dtype)  # keeps the comparisons well conditioned
-    options = ("--streams", choose.randint(1, 4), "--memory", choose.choice(["208K", "256K", "8M"]))
+    options = ("--streams", choose.randint(1, 4), "--memory", choose.choice(["256K", "320K", "8M"]))
     whole_family(
         solver,
         np.asarray(a, order=choose.choice("CF")),

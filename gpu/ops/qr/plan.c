@@ -25,6 +25,7 @@ struct planner {
     const struct qr_machine *machine;
     int64_t rows, columns; /* at least 1 */
     int64_t room;          /* in the kernels' memory, once the movers are paid for */
+    int64_t piece;         /* 0 for whole panels */
     bool frugal;
     struct qr_plan plan;
 };
@@ -143,12 +144,12 @@ static int64_t try_tiling(struct planner *planner, int64_t tile, int64_t block_r
     int64_t widest = QR_MAX_TILE_ELEMENTS / qr_max(plan->ld, block_rows + tile);
     if (block_rows > QR_MAX_BLOCK_ROWS || tile > widest)
         return 0;
-    plan->width = tile;
+    plan->width = plan->piece = planner->piece ?: tile;
     if (!planner->frugal && !problem->tiling.tile)
         plan->width = qr_max(tile, qr_min(qr_min(CPU_TILE, widest), problem->other_columns));
 
     int64_t panel_rows = block_rows + (tiled ? tile : 0);
-    plan->update_scratch = inner * plan->width * element;
+    plan->update_scratch = qr_min(inner, plan->piece) * plan->width * element;
     plan->identity = problem->factorise && (tiled || on_gpu(planner)) ? tile * tile * element : 0;
     plan->stack = problem->factorise && tiled ? panel_rows * tile * element : 0;
     int64_t left = planner->room - cost(planner, plan->identity) - cost(planner, plan->stack) -
@@ -164,8 +165,8 @@ static int64_t try_tiling(struct planner *planner, int64_t tile, int64_t block_r
 /* A panel of reflectors, and a tile to update: with row blocks, two. */
 static int64_t least_columns(const struct planner *planner)
 {
-    const struct qr_tiling *tiling = &planner->plan.tiling;
-    return tiling->tile * (tiling->block_rows < planner->rows ? 3 : 2);
+    const struct qr_plan *plan = &planner->plan;
+    return plan->piece * (plan->tiling.block_rows < planner->rows ? 3 : 2);
 }
 
 static bool fits(struct planner *planner, int64_t tile, int64_t block_rows)
@@ -201,6 +202,12 @@ static bool choose_tiling(struct planner *planner)
     int64_t narrowest = qr_min(asked->tile ?: qr_max(NARROWEST_TILE, asked->inner), columns);
     int64_t height;
 
+    if (!planner->problem->factorise) {
+        for (planner->piece = asked->tile; planner->piece; planner->piece /= 2)
+            if (fits(planner, asked->tile, asked->block_rows))
+                return true;
+        return false;
+    }
     if (asked->block_rows) {
         for (int64_t tile = widest; tile >= narrowest; tile /= 2)
             if (fits(planner, tile, qr_ceil(qr_min(asked->block_rows, rows), tile) * tile))

@@ -39,6 +39,7 @@ struct qr_machine {
 
 struct qr_plan {
     struct qr_tiling tiling;
+    int64_t piece; /* reflectors that arrive at once: the tile, unless saved ones do not fit */
     int64_t width; /* the most columns that one update covers */
     int64_t ld;    /* of a tile in the arena: its rows, then its T factors */
     unsigned streams;

@@ -182,24 +182,24 @@ static int store_tiles(struct sweep *s, int64_t block, int64_t first, int64_t en
 
 /* ---- Panels ---- */
 
-static int update_tiles(struct sweep *s, int64_t panel, int64_t block, struct qr_block tile,
+/* Applies reflectors that start at `row` of the diagonal block to the tiles from `first` on. */
+static int update_tiles(struct sweep *s, const struct qr_panel *panel, int64_t row, int64_t block,
                         struct qr_access reflectors, int64_t first)
 {
-    struct kernel_arguments arguments = {.panel = panel_in(s, panel, block, tile),
-                                         .transpose = s->transpose};
-    bool stacked = arguments.panel.stacked;
+    struct kernel_arguments arguments = {.panel = *panel, .transpose = s->transpose};
+    int64_t next_panel = (s->diagonal * s->factors->tiling.block_rows + row) / s->width + 1;
     int err = 0;
     for (int64_t target = first; !err && target < s->end; target++) {
-        arguments.top = qr_at(tile_in(s, s->top, target), panel_row(s, panel), 0);
+        arguments.top = qr_at(tile_in(s, s->top, target), row, 0);
         arguments.bottom = tile_in(s, s->bottom, target);
         arguments.columns = tile_columns(s, target, target + 1);
         struct qr_task task = {
-            .name = stacked ? "tsmqr" : "unmqr",
+            .name = panel->stacked ? "tsmqr" : "unmqr",
             .role = QR_UPDATE,
-            .urgent = s->factorise && target == panel + 1, /* the look-ahead */
-            .weight = 4.0 * arguments.panel.rows * arguments.panel.reflectors * arguments.columns,
+            .urgent = s->factorise && target == next_panel, /* the look-ahead */
+            .weight = 4.0 * panel->rows * panel->reflectors * arguments.columns,
             .accesses = {reflectors, in_slab(s, s->diagonal, target, 1, true),
-                         in_slab(s, block, target, stacked, true)},
+                         in_slab(s, block, target, panel->stacked, true)},
             .run = run_apply,
         };
         err = qr_tasks_submit(s->engine->tasks, &task, &arguments, sizeof arguments);
@@ -207,24 +207,48 @@ static int update_tiles(struct sweep *s, int64_t panel, int64_t block, struct qr
     return err;
 }
 
-static int stream_panel(struct sweep *s, int64_t panel, int64_t block)
+/* Any run of an inner block's reflectors has the matching square of its T as a T of its own. */
+static int stream_piece(struct sweep *s, int64_t panel, int64_t block, int64_t first, int64_t count)
 {
-    int64_t tile = s->factors->tiling.tile, slot = s->next_slot++ % s->slots;
-    int64_t row = block == s->diagonal ? panel_row(s, panel) : 0;
-    struct qr_block memory = qr_at(s->slot, 0, slot * tile);
+    const struct qr_tiling *tiling = &s->factors->tiling;
+    int64_t slot = s->next_slot++ % s->slots, column = panel * tiling->tile + first;
+    struct qr_block memory = qr_at(s->slot, 0, slot * s->engine->plan.piece);
+    struct qr_panel piece = panel_in(s, panel, block, memory);
+    int64_t diagonal = panel_row(s, panel) + first, row = piece.stacked ? 0 : diagonal;
+    piece.v = qr_at(memory, row, 0);
+    piece.t = qr_at(piece.t, first % tiling->inner, 0);
+    piece.rows -= piece.stacked ? 0 : first;
+    piece.reflectors = count;
+
     struct qr_move move = {
         .matrix = &s->stored,
-        .region = {block * s->stored.block_rows + row, panel * tile, s->stored.block_rows - row,
-                   qr_min(tile, s->reflectors - panel * tile)},
-        .block = qr_at(memory, row, 0),
+        .region = {block * s->stored.block_rows + row, column, s->stored.block_rows - row, count},
+        .block = piece.v,
     };
-    /* Q's own first columns are not touched by later panels. */
-    int64_t first = s->source->identity ? qr_max(s->active, panel * tile / s->width) : s->active;
     int err = qr_submit_move(s->engine, &move, (struct qr_access){REFLECTORS, true, slot, 1},
                              in_result(s, block, panel, s->factorise, false));
-    return err
-               ?: update_tiles(s, panel, block, memory,
-                               (struct qr_access){REFLECTORS, false, slot, 1}, first);
+    if (err)
+        return err;
+    /* Q's own first columns are not touched by later reflectors. */
+    return update_tiles(s, &piece, diagonal, block, (struct qr_access){REFLECTORS, false, slot, 1},
+                        s->source->identity ? qr_max(s->active, column / s->width) : s->active);
+}
+
+static int stream_panel(struct sweep *s, int64_t panel, int64_t block)
+{
+    const struct qr_tiling *tiling = &s->factors->tiling;
+    int64_t count = qr_min(tiling->tile, s->reflectors - panel * tiling->tile);
+    int64_t most = s->engine->plan.piece, inner = tiling->inner;
+    if (count <= most)
+        return stream_piece(s, panel, block, 0, count);
+    int err = 0;
+    for (int64_t done = 0, size; !err && done < count; done += size) {
+        int64_t left = count - done;
+        int64_t in_inner_block = s->transpose ? inner - done % inner : (left - 1) % inner + 1;
+        size = qr_min(qr_min(most, left), in_inner_block);
+        err = stream_piece(s, panel, block, s->transpose ? done : left - size, size);
+    }
+    return err;
 }
 
 static int factor_panel(struct sweep *s, int64_t panel, int64_t block)
@@ -250,9 +274,10 @@ static int factor_panel(struct sweep *s, int64_t panel, int64_t block)
     /* Unless blocks below have yet to change its R, the tile can leave while it is applied. */
     if (!err && (stacked || block == s->blocks - 1))
         err = store_tiles(s, block, panel, panel + 1, true);
-    return err
-               ?: update_tiles(s, panel, block, tile, in_slab(s, block, panel, 1, false),
-                               panel + 1);
+    if (err)
+        return err;
+    return update_tiles(s, &arguments.panel, panel_row(s, panel), block,
+                        in_slab(s, block, panel, 1, false), panel + 1);
 }
 
 /* ---- Passes ---- */
@@ -295,7 +320,7 @@ static int run_pass(struct sweep *s, bool first_pass)
 static void lay_out_arena(struct sweep *s)
 {
     const struct qr_plan *plan = &s->engine->plan;
-    int64_t element = s->engine->setup.problem.element, tile = plan->tiling.tile;
+    int64_t element = s->engine->setup.problem.element, tile = plan->piece;
     int64_t capacity = plan->arena / (plan->ld * element), slabs = s->blocks > 1 ? 2 : 1;
 
     /* A second slot lets the next panel arrive while this one is applied. */
