@@ -1,4 +1,4 @@
-"""Spark SQL's aggregates written plainly, in exact arithmetic, with overflow as in non-ANSI mode."""
+"""Spark SQL's aggregates in exact arithmetic. Overflow is as without ANSI mode."""
 
 import math
 import re

@@ -20,7 +20,7 @@
 struct rig {
     int64_t quota, fail_at, fail_every, fail_with; /* the environment's calls count down fail_at */
     int64_t emulate, device_memory;
-    _Atomic int64_t calls, faults, held, peak, device_held, buffers;
+    _Atomic int64_t calls, faults, held, device_held, buffers;
     struct agg_counters counters;
 };
 
@@ -62,7 +62,6 @@ static int charge(void *context, enum op_tier tier, uint64_t bytes)
         if (rig->quota && held + (int64_t)bytes > rig->quota)
             return (int64_t)bytes > rig->quota ? OP_SPLIT_AND_RETRY : OP_RETRY;
     } while (!atomic_compare_exchange_weak(&rig->held, &held, held + (int64_t)bytes));
-    count_up(&(_Atomic int64_t){0}, &rig->peak, held + (int64_t)bytes);
     return 0;
 }
 

@@ -12,7 +12,7 @@ class Rig(ctypes.Structure):
     _fields_ = driver.fields(
         ctypes.c_int64,
         """quota fail_at fail_every fail_with emulate device_memory
-        calls faults held peak device_held buffers
+        calls faults held device_held buffers
         rows_in batches_in rows_out batches_out counted peak_counted
         spilled_bytes spill_depth retries threads
         shared_launches global_launches device_growths device_drains""",

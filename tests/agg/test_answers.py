@@ -21,7 +21,7 @@ DEVICES = pytest.mark.parametrize("operator", [aggregate, emulated], ids=["cpu",
 
 
 def in_stages(rng, operator, table, by, aggs, **settings):
-    """Partial runs over stretches of rows, a shuffle, and for each partition a merge and a final."""
+    """Partial runs over stretches of rows, a shuffle, then a merge and a final per partition."""
     partitions = rng.choice([1, 3, 7])
     shuffled = {}
     for piece in tables.split(rng, table, rng.randint(1, 4)):
@@ -31,10 +31,9 @@ def in_stages(rng, operator, table, by, aggs, **settings):
             assert 0 <= partition < partitions
             shuffled.setdefault(partition, []).append(batch)
     results = []
-    for states in shuffled.values() or [states]:
-        if rng.random() < 0.5:
-            states = operator(states, by, aggs, mode="merge", **settings)  # noqa: PLW2901
-        results.append(operator(states, by, aggs, mode="final", **settings))
+    for part in shuffled.values() or [states]:
+        merged = operator(part, by, aggs, mode="merge", **settings) if rng.random() < 0.5 else part
+        results.append(operator(merged, by, aggs, mode="final", **settings))
     return pa.concat_tables(results)
 
 

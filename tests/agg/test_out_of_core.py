@@ -113,7 +113,7 @@ def test_too_small_a_quota_says_how_much_would_do():
 
 
 def sweep(fail_with, fail_every):
-    """Fails each call to the environment in turn. Yields the refusal, or None for a right answer."""
+    """Fails each call to the environment in turn. Yields the refusal, or None if all was well."""
     table, want = numbers(9000, 1 << 40)
     for call in range(1, 1000):
         rig = Rig(fail_at=call, fail_every=fail_every, fail_with=fail_with)

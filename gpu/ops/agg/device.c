@@ -351,7 +351,7 @@ static int add_staged(struct agg_worker *worker, struct agg_launch launch)
     struct agg_counters *counters = run->config.counters;
 
     for (;; launch.retry = true) {
-        struct agg_readback result;
+        struct agg_readback result = {0};
         launch.shared_slots = device->groups <= device->shared_slots ? device->shared_slots : 0;
         ++*(launch.shared_slots ? &counters->shared_launches : &counters->global_launches);
 

@@ -14,7 +14,7 @@ int agg_gpu_failed(struct agg_run *run, int err)
 
 static void drop_pinned(struct agg_lane *lane)
 {
-    if (lane->registered)
+    if (lane->pinned && lane->registered)
         gpu_unregister(lane->run->device->gpu, lane->pinned->data);
     workspace_discard(lane->pinned);
     lane->pinned = NULL;

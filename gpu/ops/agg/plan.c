@@ -203,7 +203,8 @@ static int unsupported(const struct builder *builder, const struct agg_field *fi
 {
     return arrow_fail(builder->error, -EINVAL,
                       "column '%.200s' has the unsupported type %s: %s needs %s",
-                      field->schema->name ?: "", arrow_type_name(field->schema).text, use, needs);
+                      agg_schema_name(builder->input, field->position),
+                      arrow_type_name(field->schema).text, use, needs);
 }
 
 /* Takes `name`. */

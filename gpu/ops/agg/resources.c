@@ -70,7 +70,7 @@ bool agg_back_off(struct agg_run *run, unsigned *attempts)
 static void count_held(struct agg_run *run, uint64_t bytes)
 {
     struct agg_counters *counters = run->config.counters;
-    agg_raise(&counters->peak_held, counters->held += bytes);
+    agg_raise(&counters->peak_held, atomic_fetch_add(&counters->held, bytes) + bytes);
 }
 
 int agg_charge(void *context, enum op_tier tier, uint64_t bytes)

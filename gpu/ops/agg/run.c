@@ -165,7 +165,7 @@ static int get_next(struct ArrowArrayStream *stream, struct ArrowArray *out)
         err = first_pass(run);
         arrow_stream_release(&run->input);
     }
-    while (!err && run->pool && !(err = agg_merge_next(run, out))) {
+    while (!err && run->pool && agg_merge_next(run, out) == 0) {
         if (out->release)
             return 0;
         if (!agg_spill_is_waiting(run))

@@ -159,7 +159,8 @@ static int write_partition(struct writer *writer, const struct agg_table *table,
         const uint64_t *end = agg_page_end(table, partition, page);
         for (const uint64_t *row = page->rows; row < end; row += layout->row_words) {
             uint64_t bytes = agg_record_bytes(layout, row);
-            int err = (uint64_t)(writer->end - writer->at) < bytes ? open_view(writer, bytes) : 0;
+            bool fits = writer->at && (uint64_t)(writer->end - writer->at) >= bytes;
+            int err = fits ? 0 : open_view(writer, bytes);
             if (err)
                 return err;
             writer->at = agg_record_write(layout, row, writer->at);
