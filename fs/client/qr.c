@@ -178,12 +178,14 @@ static int run_factors(bool lq, const char *a, const char *q, const char *triang
     if (!a)
         return client_fail(-EINVAL, "the matrix's path is NULL");
     struct qr_job job = {
-        .inputs[IN_MATRIX] = {a},
-        .outputs[OUT_MAIN] = {q, "--q", "q.npy"},
-        .outputs[OUT_TRIANGLE] = {triangle, lq ? "--l" : "--r", lq ? "l.npy" : "r.npy"},
-        .outputs[OUT_REFLECTORS] = {directory ? call.paths.reflectors : NULL, NULL,
+        .inputs[IN_MATRIX] = {.path = a},
+        .outputs[OUT_MAIN] = {.path = q, "--q", "q.npy"},
+        .outputs[OUT_TRIANGLE] = {.path = triangle, lq ? "--l" : "--r", lq ? "l.npy" : "r.npy"},
+        .outputs[OUT_REFLECTORS] = {.path = directory ? call.paths.reflectors : NULL,
+                                    NULL,
                                     "factors/" QR_REFLECTORS},
-        .outputs[OUT_MANIFEST] = {directory ? call.paths.manifest : NULL, NULL,
+        .outputs[OUT_MANIFEST] = {.path = directory ? call.paths.manifest : NULL,
+                                  NULL,
                                   "factors/" QR_MANIFEST},
         .new_directory = directory,
     };
@@ -228,7 +230,7 @@ static int run_saved(const struct qr_operation *operation, const char *directory
     if (!directory)
         return client_fail(-EINVAL, "the factors' path is NULL");
     struct qr_job job = {
-        .inputs = {{call.paths.reflectors}, {c}, {call.paths.manifest}},
+        .inputs = {{.path = call.paths.reflectors}, {.path = c}, {.path = call.paths.manifest}},
         .outputs[OUT_MAIN] = output,
     };
     return qr_factor_paths(directory, &call.paths)
@@ -392,6 +394,7 @@ int spillfs_lstsq(const char *a, const char *b, const char *x,
     struct call call = {0};
     if (!a || !b)
         return client_fail(-EINVAL, "a matrix's path is NULL");
-    struct qr_job job = {.inputs = {{a}, {b}}, .outputs[OUT_MAIN] = {x, "-o", "x.npy"}};
+    struct qr_job job = {.inputs = {{.path = a}, {.path = b}},
+                         .outputs[OUT_MAIN] = {.path = x, "-o", "x.npy"}};
     return qr_job_run(&job, &operation, &call, options, report);
 }
