@@ -52,7 +52,7 @@ enum chunk_flag {
 };
 
 struct frame_record {
-    uint64_t checksum; /* of the stored bytes */
+    uint64_t checksum; /* of the decoded bytes */
     uint32_t offset;   /* in the extent */
     uint32_t stored : 24;
     uint32_t codec : 8;

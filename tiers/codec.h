@@ -20,6 +20,9 @@ void codec_free(struct codec *codec);
 
 bool all_zeros(const void *bytes, size_t length);
 
+/* XXH3 of the bytes less any trailing zeros, so that it does not depend on where a file ends. */
+uint64_t frame_checksum(const void *bytes, size_t length);
+
 /* Samples the bytes, and returns the codec that suits them: FRAME_VERBATIM if none shrinks them. */
 enum frame_codec codec_choose(struct codec *codec, const void *bytes, size_t length);
 
@@ -30,6 +33,6 @@ enum frame_codec codec_choose(struct codec *codec, const void *bytes, size_t len
 void frame_encode(struct codec *codec, enum frame_codec wanted, const void *bytes, size_t length,
                   void *packed, struct frame_record *frame);
 
-/* Verifies the frame->stored bytes at `stored`, which may be `bytes` if verbatim. -EBADMSG. */
+/* Decodes and verifies the bytes at `stored`, which may be `bytes` if verbatim. -EBADMSG. */
 int frame_decode(struct codec *codec, const struct frame_record *frame, const void *stored,
                  void *bytes, size_t length);

@@ -223,6 +223,9 @@ void buffer_prefetch(struct buffer *buffer, uint64_t offset, uint64_t length);
  * `record`, they are known from then on. */
 int64_t buffer_verify(struct buffer *buffer, bool record);
 
+/* The frame_checksum of each 128 KiB of a chunk. It reads nothing that is on disk. */
+int buffer_frame_sums(struct buffer *buffer, uint32_t index, uint64_t sums[16], struct wait *wait);
+
 /* Range views: pinned bytes that another process maps. They do not exclude each other. */
 
 /* Takes pin budget, without blocking. -EAGAIN: no room now. -E2BIG: it can never fit. -EBUSY: a

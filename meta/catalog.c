@@ -1,0 +1,180 @@
+/* Opens and sizes the two LMDB environments. */
+#include "meta/internal.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define FIRST_LIVE_SIZE (1 << 20)
+
+int catalog_error(int lmdb_result)
+{
+    if (lmdb_result >= 0)
+        return -lmdb_result;
+    if (lmdb_result == MDB_NOTFOUND)
+        return -ENOENT;
+    return lmdb_result == MDB_MAP_FULL ? -ENOSPC : -EIO;
+}
+
+size_t env_used_bytes(MDB_env *env)
+{
+    MDB_envinfo info;
+    MDB_stat stat;
+    mdb_env_info(env, &info);
+    mdb_env_stat(env, &stat);
+    return (info.me_last_pgno + 1) * stat.ms_psize;
+}
+
+/* The live file is written through its mapping, where a page that cannot be had is SIGBUS. */
+int catalog_grow(struct catalog *catalog, size_t size)
+{
+    int descriptor;
+    size = (size + 65535) & ~(size_t)65535;
+    mdb_env_get_fd(catalog->live, &descriptor);
+    if (fallocate(descriptor, 0, 0, (off_t)size) != 0 && errno != EOPNOTSUPP)
+        return -errno;
+    int result = mdb_env_set_mapsize(catalog->live, size);
+    if (!result)
+        catalog->live_size = size;
+    return catalog_error(result);
+}
+
+static int open_env(const char *path, unsigned flags, size_t size, MDB_env **env)
+{
+    int descriptor, result = mdb_env_create(env);
+    if (result)
+        return catalog_error(result);
+    result = mdb_env_set_mapsize(*env, size);
+    if (!result)
+        result = mdb_env_open(*env, path, flags | MDB_NOSUBDIR | MDB_NOLOCK | MDB_NOTLS, 0600);
+    if (result) {
+        mdb_env_close(*env);
+        *env = NULL;
+        return result < 0 || result == EINVAL ? -EUCLEAN : -result;
+    }
+    mdb_env_get_fd(*env, &descriptor);
+    fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+    return 0;
+}
+
+static size_t file_size(const char *path)
+{
+    struct stat status;
+    return stat(path, &status) == 0 ? (size_t)status.st_size : 0;
+}
+
+static int open_live(struct catalog *catalog, const char *path, size_t size)
+{
+    MDB_txn *txn;
+    int error = open_env(path, MDB_NOSYNC | MDB_WRITEMAP, size, &catalog->live);
+    if (!error)
+        error = catalog_grow(catalog, size);
+    if (!error)
+        error = catalog_error(mdb_txn_begin(catalog->live, NULL, MDB_RDONLY, &txn));
+    if (error)
+        return error;
+    MDB_cursor *cursor;
+    MDB_val key;
+    error = catalog_error(mdb_dbi_open(txn, NULL, 0, &catalog->table));
+    if (!error)
+        error = catalog_error(mdb_cursor_open(txn, catalog->table, &cursor));
+    if (!error) {
+        if (mdb_cursor_get(cursor, &key, NULL, MDB_LAST) == 0)
+            catalog->highest_inode = key_u64_at(&key, 0);
+        mdb_cursor_close(cursor);
+    }
+    mdb_txn_reset(txn);
+    catalog->reader = txn;
+    return error;
+}
+
+/* Only LMDB's two header pages say how far the file should reach, and they have no checksum. */
+static bool header_is_plausible(const char *path)
+{
+    enum { PAGE_SIZE_OFFSET = 40 };
+    uint32_t sizes[2] = {0};
+    uint32_t page_size = (uint32_t)sysconf(_SC_PAGESIZE);
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0)
+        return errno != ENOENT;
+    bool whole = pread(descriptor, &sizes[0], 4, PAGE_SIZE_OFFSET) == 4 &&
+                 pread(descriptor, &sizes[1], 4, (off_t)sizes[0] + PAGE_SIZE_OFFSET) == 4;
+    close(descriptor);
+    return whole && sizes[0] == sizes[1] && sizes[0] >= 4096 && sizes[0] <= 16 * page_size;
+}
+
+static int open_durable(struct catalog *catalog, bool copy, bool salvage)
+{
+    const char *path = catalog->durable_path;
+    int error = header_is_plausible(path)
+                    ? open_env(path, 0, file_size(path) + FIRST_LIVE_SIZE, &catalog->durable)
+                    : -EUCLEAN;
+    if (error == -ENOMEM && salvage)
+        error = -EUCLEAN;
+    if (!error)
+        return catalog_read_durable(catalog, copy, salvage);
+    return error == -EUCLEAN && salvage ? 0 : error;
+}
+
+static int start_replacement(struct catalog *catalog)
+{
+    if (catalog->durable)
+        mdb_env_close(catalog->durable);
+    catalog->durable = NULL;
+    if (asprintf(&catalog->replacement_path, "%s.new", catalog->durable_path) < 0) {
+        catalog->replacement_path = NULL;
+        return -ENOMEM;
+    }
+    unlink(catalog->replacement_path);
+    return open_env(catalog->replacement_path, 0, FIRST_LIVE_SIZE, &catalog->durable);
+}
+
+int catalog_open(const char *live_path, const char *durable_path, enum catalog_source source,
+                 struct catalog **out)
+{
+    struct catalog *catalog = calloc(1, sizeof *catalog);
+    if (!catalog)
+        return -ENOMEM;
+    pthread_mutex_init(&catalog->lock, NULL);
+    bool adopt = source == CATALOG_ADOPT || source == CATALOG_REBUILD;
+    catalog->changes.everything = source != CATALOG_LOAD;
+    catalog->durable_path = strdup(durable_path);
+    if (!adopt)
+        unlink(live_path);
+    size_t size = adopt ? file_size(live_path) : FIRST_LIVE_SIZE;
+    int error = catalog->durable_path ? open_live(catalog, live_path, size) : -ENOMEM;
+    if (!error && source != CATALOG_CREATE && source != CATALOG_REBUILD)
+        error = open_durable(catalog, !adopt, source == CATALOG_SALVAGE);
+    if (!error && source != CATALOG_LOAD && source != CATALOG_ADOPT)
+        error = start_replacement(catalog);
+    if (error)
+        catalog_close(catalog);
+    else
+        *out = catalog;
+    return error;
+}
+
+void catalog_close(struct catalog *catalog)
+{
+    if (catalog->reader)
+        mdb_txn_abort(catalog->reader);
+    if (catalog->live)
+        mdb_env_close(catalog->live);
+    if (catalog->durable)
+        mdb_env_close(catalog->durable);
+    if (catalog->replacement_path)
+        unlink(catalog->replacement_path);
+    pthread_mutex_destroy(&catalog->lock);
+    free(catalog->changes.bytes);
+    free(catalog->replacement_path);
+    free(catalog->durable_path);
+    free(catalog);
+}
+
+uint64_t catalog_highest_inode(const struct catalog *catalog)
+{
+    return catalog->highest_inode;
+}

@@ -1,0 +1,110 @@
+/* Keys are the inode (big-endian), the kind and a tail; values end in a checksum of both. */
+#pragma once
+
+#include "meta/catalog.h"
+
+#include <endian.h>
+#include <lmdb.h>
+#include <pthread.h>
+#include <string.h>
+
+#define KEY_HEAD 9
+#define KEY_MAX (KEY_HEAD + 8 + 255)
+#define CHECKSUM_BYTES 4
+
+struct key {
+    size_t size;
+    unsigned char bytes[KEY_MAX];
+};
+
+/* Totals that show whether a record has gone missing. */
+struct seal {
+    uint64_t records, checksum_sum;
+};
+
+struct catalog {
+    pthread_mutex_t lock; /* guards `live` and `changes`; LMDB's own locking is off */
+    MDB_env *live, *durable;
+    MDB_dbi table;
+    MDB_txn *reader;
+    size_t live_size;
+    char *durable_path;
+    char *replacement_path; /* of `durable`, until the first checkpoint after a salvage */
+    uint64_t highest_inode;
+    /* Keys changed since the last checkpoint, each after its uint16_t size. A content key stands
+     * for the chunks too. */
+    struct changes {
+        unsigned char *bytes;
+        size_t used, capacity, last;
+        size_t carried; /* from the last checkpoint, which could not copy them yet */
+        bool everything;
+    } changes;
+};
+
+static inline void key_append(struct key *key, const void *bytes, size_t size)
+{
+    memcpy(key->bytes + key->size, bytes, size);
+    key->size += size;
+}
+
+static inline void key_append_u64(struct key *key, uint64_t value)
+{
+    value = htobe64(value);
+    key_append(key, &value, sizeof value);
+}
+
+static inline void key_start(struct key *key, uint64_t inode, enum record_kind kind)
+{
+    key->size = 0;
+    key_append_u64(key, inode);
+    key->bytes[key->size++] = (unsigned char)kind;
+}
+
+static inline MDB_val key_value(struct key *key)
+{
+    return (MDB_val){key->size, key->bytes};
+}
+
+static inline uint64_t key_u64_at(const MDB_val *key, size_t offset)
+{
+    uint64_t value;
+    memcpy(&value, (const char *)key->mv_data + offset, sizeof value);
+    return be64toh(value);
+}
+
+static inline enum record_kind key_kind(const MDB_val *key)
+{
+    return ((const unsigned char *)key->mv_data)[8];
+}
+
+static inline bool key_has_prefix(const MDB_val *key, const void *prefix, size_t size)
+{
+    return key->mv_size >= size && memcmp(key->mv_data, prefix, size) == 0;
+}
+
+/* encoding.c */
+void key_for_entry(struct key *key, uint64_t parent, const char *name);
+void key_for_backlink(struct key *key, uint64_t inode, uint64_t parent, const char *name);
+void key_for_chunk(struct key *key, uint64_t inode, uint32_t index);
+void key_for_named(struct key *key, uint64_t inode, enum record_kind kind, const char *name);
+int key_compare(const MDB_val *a, const MDB_val *b);
+uint32_t record_checksum(const MDB_val *key, const void *payload, size_t size);
+uint32_t stored_checksum(const MDB_val *value);
+bool record_is_intact(const MDB_val *key, const MDB_val *value);
+size_t chunk_record_size(const struct chunk_record *record);
+void decode_entry(const MDB_val *key, const MDB_val *value, struct entry *entry);
+int record_put(MDB_txn *txn, MDB_dbi table, MDB_val *key, const void *payload, size_t size);
+
+/* catalog.c */
+int catalog_error(int lmdb_result);
+int catalog_grow(struct catalog *catalog, size_t size);
+size_t env_used_bytes(MDB_env *env);
+
+/* changes.c */
+void changes_note(struct changes *changes, const MDB_val *key);
+/* The distinct keys in order, pointing into the log. The caller frees the array. */
+MDB_val *changes_sorted(const struct changes *changes, size_t *count);
+
+/* load.c */
+/* Verifies the durable catalog and, with `copy`, fills the live one from it. */
+int catalog_read_durable(struct catalog *catalog, bool copy, bool salvage);
