@@ -256,7 +256,10 @@ static int install_replacement(struct catalog *catalog)
 static int commit(struct catalog *catalog, struct copy *copy)
 {
     const struct checkpoint *checkpoint = copy->checkpoint;
-    int descriptor, error = checkpoint->sync_extents(checkpoint->context);
+    bool names_extents = false;
+    for (size_t i = 0; i < copy->reference_count; i++)
+        names_extents |= copy->references[i].change > 0;
+    int descriptor, error = names_extents ? checkpoint->sync_extents(checkpoint->context) : 0;
     if (error)
         return error;
     error = catalog_error(mdb_txn_commit(copy->durable));

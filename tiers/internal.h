@@ -16,6 +16,8 @@
 #include "tiers/state.h"
 #include "tiers/tiers.h"
 
+#include <sys/stat.h>
+
 #define BLOCK_BYTES UINT32_C(4096)
 
 static inline uint64_t min_u64(uint64_t a, uint64_t b)
@@ -76,11 +78,17 @@ struct chunk {
     bool backed : 1;    /* its pages are allocated, so it is safe to map */
     bool untrusted : 1; /* saved under a writable mapping: the extent may be stale already */
     bool probation : 1; /* unspilled by one scan, and not used since */
+    bool leaving : 1;   /* chosen for eviction */
+    bool stuck : 1;     /* it could not be read, so eviction passes it over until it is used */
+    bool storing : 1;   /* a write is copying into it */
+    bool awaited : 1;   /* somebody sleeps until its holds end */
+    bool moving_in : 1; /* pinned by a move to the host tier */
     bool in_whole_view : 1, whole_view_writes : 1;
 };
 
 struct buffer {
     uint64_t id;
+    struct tiers *tiers; /* the one field that may be read without the lock */
     struct account *account;
     struct rank *rank;
     struct chunk **chunks; /* sorted by index */
@@ -99,7 +107,10 @@ struct buffer {
     bool claimed : 1;  /* one thread is changing its bytes or size: see buffer_claim_change */
     bool frozen : 1;   /* no hold or move may start */
     bool has_file : 1; /* in the host tier */
-    bool has_record : 1, lost : 1, unowned : 1;
+    bool has_record : 1, lost : 1, deleting : 1;
+    bool awaited : 1;      /* somebody sleeps until the claim ends */
+    bool unowned : 1; /* recovered, and not claimed yet */
+    bool needs_record : 1; /* its content record is out of date */
 };
 
 struct view {
@@ -108,7 +119,9 @@ struct view {
     enum tier tier;
     uint32_t first, end; /* chunks */
     bool writable;
-    bool whole, cheap, inherited;
+    bool whole;
+    bool inherited; /* it need not cover the buffer: a dead daemon's, or not established yet */
+    uint64_t cheap_bytes; /* its part of tiers->cheap_view_bytes */
     uint32_t handles; /* of a whole view */
     uint64_t ticket;  /* the byte that exported descriptions lock; 0 if there are none */
     uint64_t probe_at, probe_gap;
@@ -141,10 +154,10 @@ struct account {
     uint64_t disk_peak, host_peak;
     /* Totals for the whole subtree. Disk bytes count a shared extent once for each sharer. */
     struct totals {
-        int64_t host, pinned, workspaces, unsaved, probation, disk;
+        int64_t host, pinned, workspaces, unsaved, probation, leaving, disk;
+        int64_t promised; /* of `pinned`: workspaces that still wait for room */
     } totals;
-    uint64_t wanted;  /* by those who wait for room */
-    uint64_t leaving; /* being evicted */
+    uint64_t wanted; /* by those who wait for room */
     bool draining;
     int spill_error; /* why its dirty chunks cannot be saved for now */
 };
@@ -194,9 +207,11 @@ struct tiers {
     struct link lingering, prefetches;
     unsigned prefetch_count;
     uint64_t cheap_view_bytes;
+    uint64_t pressed_at; /* when somebody last waited for room */
     uint64_t ticks; /* orders touches and names tickets */
     unsigned cores, waiters, compressing, writing;
-    bool can_view, stopping, starved, checkpointing, checkpoint_soon, has_doomed;
+    bool can_view, stopping, starved, checkpointing, checkpoint_soon, has_doomed, salvaged;
+    bool has_spill_errors, started;
     pthread_t threads[64];
     unsigned thread_count;
     void (*notify_pins)(void *context);
@@ -206,7 +221,7 @@ struct tiers {
 
 static inline struct tiers *tiers_of(const struct buffer *buffer)
 {
-    return buffer->account->tiers;
+    return buffer->tiers;
 }
 
 /* engine.c */
@@ -237,10 +252,19 @@ bool ledger_has_room(const struct account *account, uint64_t bytes);
 bool ledger_is_calm(const struct account *account, uint64_t bytes); /* adding them evicts nothing */
 /* 0, -EAGAIN or -E2BIG: whether `more` can be pinned, as part of a request for `total`. */
 int ledger_may_pin(const struct account *account, uint64_t more, uint64_t total);
+uint64_t ledger_margin(const struct account *account); /* what spilling keeps free */
+uint64_t ledger_pin_budget(const struct account *account); /* its own, whatever its ancestors' */
+void ledger_usage(struct account *account, struct tier_usage usage[TIER_COUNT]);
 int ledger_may_store(const struct account *account, uint64_t bytes); /* 0 or -EDQUOT */
 bool account_contains(const struct account *ancestor, const struct account *account);
 struct rank *rank_join(struct account *account, int64_t priority);
 void rank_leave(struct rank *rank);
+
+/* The bits of lost_frames that [from, to) of a chunk touches. */
+static inline uint16_t frames_touching(uint32_t from, uint32_t to)
+{
+    return from < to ? (uint16_t)((1u << frame_count(to)) - (1u << from / FRAME_BYTES)) : 0;
+}
 
 /* chunk.c */
 uint32_t chunk_position(const struct buffer *buffer, uint32_t index); /* of the first >= index */
@@ -270,7 +294,8 @@ struct chunk_content chunk_content(const struct chunk *chunk);
 void chunk_apply(struct chunk *chunk, const struct chunk_content *content); /* in memory only */
 void chunk_describe(const struct chunk_content *content, struct chunk_record *record);
 bool state_is_unsaved(enum chunk_state state);
-/* Commits the change from `was`, its last committed state, and on success applies it. */
+/* Records the change from `was`, its last recorded state. chunk_commit then applies it too. */
+int chunk_record(struct chunk *chunk, enum chunk_state was, const struct chunk_content *content);
 int chunk_commit(struct chunk *chunk, enum chunk_state was, const struct chunk_content *content);
 int chunk_mark_dirty(struct chunk *chunk); /* a CLEAN or DIRTY chunk */
 void chunk_touch(struct chunk *chunk, bool by_scan);
@@ -297,11 +322,13 @@ void buffer_end_io(struct buffer *buffer);
 /* host.c: the buffer's file. */
 int host_open(struct buffer *buffer); /* its descriptor, valid until host_close */
 void host_close(struct buffer *buffer);
+int host_set_size(struct buffer *buffer); /* to the buffer's, if it has a file; drops the lock */
 void host_drop_if_unused(struct buffer *buffer);
 void host_delete(struct buffer *buffer);           /* drops the lock */
 void host_forget(struct buffer *buffer);           /* closes it, and leaves the file */
 int host_reopen(struct buffer *buffer, int flags); /* a new description */
 bool host_is_shared(struct buffer *buffer);        /* the lease probe; true when in doubt */
+int host_stat(const struct buffer *buffer, struct stat *status);
 bool host_can_probe(struct tiers *tiers);
 /* These need no lock. */
 int host_allocate(int descriptor, uint32_t index, uint32_t bytes);
@@ -314,7 +341,7 @@ int chunk_settle(struct buffer *buffer, uint32_t index, struct wait *wait, struc
 /* Makes it resident, and holds it. -ERANGE if it lies past the end. */
 int chunk_load(struct buffer *buffer, uint32_t index, bool by_scan, struct wait *wait,
                struct chunk **out);
-int chunk_complete(struct chunk *chunk, struct lane *lane, bool tolerate_damage); /* if PARTIAL */
+int chunk_complete(struct chunk *chunk, struct lane *lane, bool tolerate_damage); /* a PARTIAL one */
 int chunk_back(struct chunk *chunk); /* a held or moving chunk */
 /*
  * Replacing a settled chunk's bytes without reading them: `begin` charges it and opens the host
@@ -333,6 +360,8 @@ int chunk_fill_end(struct chunk_fill *fill, const struct chunk_content *content,
 /* save.c. These drop the lock. */
 /* Gives the chunk a current extent, if it holds data. */
 int chunk_save(struct buffer *buffer, uint32_t index, struct wait *wait);
+bool chunk_can_start_saving(const struct chunk *chunk);
+int chunk_save_with(struct chunk *chunk, struct lane *lane); /* one that can start, and is charged */
 /* Saves it and takes it out of the host tier. -EBUSY if it is pinned. */
 int chunk_evict(struct buffer *buffer, uint32_t index, struct wait *wait);
 /* Takes a settled, unheld chunk out of the host tier and gives it `content`: DISK or DEVICE. */
@@ -340,9 +369,11 @@ int chunk_vacate(struct chunk *chunk, const struct chunk_content *content);
 
 /* evict.c */
 void evict_consider(struct account *account);
+void evict_retry(struct tiers *tiers); /* a chunk may have become evictable */
 void evict_clear_errors(struct tiers *tiers);
 /* Waits a step towards room for `bytes`: check again after 0. Drops the lock. */
 int evict_wait_for_room(struct account *account, uint64_t bytes, struct wait *wait);
+/* 0 if `bytes` more may become dirty, 1 after a wait, or -EDQUOT. */
 int evict_admit_dirty(struct account *account, uint64_t bytes, struct wait *wait);
 void *evict_worker(void *tiers);
 
@@ -378,11 +409,14 @@ int extent_read_frame(struct tiers *tiers, struct lane *lane, struct extent *ext
 /* disk.c, with more in disk.h */
 void extent_retain(struct extent *extent);
 void extent_release(struct tiers *tiers, struct extent *extent); /* either takes NULL */
+/* Releases a new extent that could not be used, which frees no space that was not free before. */
+void extent_abandon(struct tiers *tiers, struct extent *extent);
 bool extent_is_doubtful(const struct extent *extent);            /* a sync of it failed */
 
 /* checkpoint.c */
 int engine_checkpoint(struct tiers *tiers, bool abandon_earlier_states); /* drops the lock */
 bool engine_reclaim_disk(struct tiers *tiers, unsigned attempt);         /* drops the lock */
+void checkpoint_soon(struct tiers *tiers);
 void *checkpoint_worker(void *tiers);
 
 /* prefetch.c */
@@ -392,26 +426,47 @@ void *prefetch_worker(void *tiers);
 
 /* resize.c. Under the claim; they drop the lock. */
 int buffer_extend_reach(struct buffer *buffer, uint64_t size, struct wait *wait);
+/* Commits the batch with this content record, and takes the record's size and counts. */
+int buffer_commit_content(struct buffer *buffer, const struct content_record *summary, struct batch *batch);
+/* Adds the deletion of [first, end) to a batch. Returns whether any of it is in the host tier. */
+bool buffer_record_drop(const struct buffer *buffer, uint32_t first, uint32_t end, struct content_record *summary, struct batch *batch);
 int buffer_set_size(struct buffer *buffer, uint64_t size, struct wait *wait);
 /* Call before [first, end) changes: saves what snapshots need, and drops device copies. */
 int buffer_prepare_change(struct buffer *buffer, uint32_t first, uint32_t end, struct wait *wait);
+
+/* Writes zeros over the range, or drops the chunks that it covers. */
+int buffer_punch_claimed(struct buffer *buffer, uint64_t offset, uint64_t length, struct wait *wait);
+
+/* read.c. Drops the lock. */
+ssize_t buffer_read_locked(struct buffer *buffer, uint64_t offset, size_t length, struct read_target *target, struct read_cursor *cursor, struct wait *wait);
 
 /* write.c. Under the claim; drops the lock. */
 ssize_t buffer_write_claimed(struct buffer *buffer, uint64_t offset, size_t length,
                              struct write_source source, struct wait *wait);
 
 /* snapshot.c. Under the claim; they drop the lock. */
-void snapshots_preserve(struct buffer *buffer, uint32_t first, uint32_t end, struct wait *wait);
-/* Makes a chunk of `buffer` share an extent. -EBUSY if it is pinned. */
+int snapshots_preserve(struct buffer *buffer, uint32_t first, uint32_t end, struct wait *wait);
+/* Makes a chunk of `buffer` share an extent, growing the buffer to `size`. -EBUSY if pinned. */
 int chunk_share(struct buffer *buffer, uint32_t index, const struct chunk_content *content,
-                struct wait *wait);
+                uint64_t size, struct wait *wait);
 
-/* view.c */
-int whole_view_extend(struct buffer *buffer, uint64_t size, struct wait *wait); /* drops the lock */
-void whole_view_drop_chunk(struct chunk *chunk);
+/* view.c and whole_view.c */
+int view_pin_chunks(struct buffer *buffer, uint32_t first, uint32_t end, bool writable);
+void view_unpin_chunks(struct buffer *buffer, uint32_t first, uint32_t end, bool writable);
+uint64_t view_host_cost(const struct buffer *buffer, uint32_t first, uint32_t end, bool unpinned_only);
+/* Loads pinned chunks and makes them safe to map. Drops the lock. */
+int view_load_chunks(struct buffer *buffer, uint32_t first, uint32_t end, bool writable, struct wait *wait);
+struct view *view_new(struct buffer *buffer, enum tier tier);
+void view_linger(struct view *view); /* frees it once its mappings are gone; may drop the lock */
+void view_probe_later(struct view *view);
+void view_free(struct view *view);   /* may drop the lock */
+/* Pins what the buffer's reach has gained since `former`. */
+int whole_view_extend(struct buffer *buffer, uint64_t former, struct wait *wait); /* drops the lock */
+void whole_view_unpin(struct buffer *buffer, uint32_t first);
 int view_inherit(struct buffer *buffer);
 void views_probe(struct tiers *tiers, const struct buffer *only); /* may drop the lock */
 void *view_probe_worker(void *tiers);
 
 /* recover.c */
+int engine_clean_up(struct tiers *tiers); /* removes what nothing names */
 int engine_recover(struct tiers *tiers);

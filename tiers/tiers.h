@@ -65,7 +65,7 @@ struct tiers_config {
     const char *host_dir;  /* NULL: a tmpfs of our own, or else a folder in /dev/shm */
     const char *const *disks;
     size_t disk_count;
-    uint64_t host_quota;
+    uint64_t host_quota; /* 0: a quarter of the memory */
     uint64_t disk_quota;               /* NO_QUOTA: most of what is free */
     struct device_store *device_store; /* NULL without a device; it must outlive the engine */
     uint64_t device_quota;
@@ -79,10 +79,12 @@ struct tiers_config {
 /* Recovers the buffers, each with one reference. Nothing moves until tiers_start. */
 int tiers_open(const struct tiers_config *config, struct tiers **out, struct failure *failure);
 /* Deletes the recovered buffers that buffer_claim did not take, and starts the workers. */
-int tiers_start(struct tiers *tiers);
+int tiers_start(struct tiers *tiers, struct failure *failure);
 /* With `save`, puts everything on disk and gives the RAM back. Otherwise, or if that fails, the
  * host tier stays for the next daemon to adopt. Frees the engine and its buffers. */
 int tiers_close(struct tiers *tiers, bool save);
+
+uint64_t machine_memory(void); /* RAM, or this process's cgroup limit if that is less */
 
 struct catalog *tiers_catalog(struct tiers *tiers);
 /* Makes the catalog, and every buffer that is wholly on disk, durable. */
@@ -127,6 +129,7 @@ struct tiers_stats {
     uint64_t buffers, waiters;
     const char *host_dir; /* lives as long as the engine */
     bool huge_pages, can_view;
+    bool adopted, salvaged; /* how it started: from a killed daemon's RAM, or a damaged catalog */
 };
 
 void tiers_stats(struct tiers *tiers, struct tiers_stats *stats);
@@ -136,6 +139,7 @@ uint64_t tiers_disk_available(struct tiers *tiers); /* on the disks' filesystems
 
 struct account *tiers_root_account(struct tiers *tiers);
 struct account *account_new(struct account *parent);
+void account_retain(struct account *account);
 void account_release(struct account *account); /* it is freed once nothing is charged to it */
 void account_set_parent(struct account *account, struct account *parent);
 /* Host or disk. Spills down to the quota first; -EBUSY if that cannot be done. */
@@ -143,7 +147,8 @@ int account_set_quota(struct account *account, enum tier tier, uint64_t quota, s
 /* Sets it even if more is in use: the workers then catch up. */
 void account_impose_quota(struct account *account, enum tier tier, uint64_t quota);
 void account_usage(struct account *account, struct tier_usage usage[TIER_COUNT]);
-/* Whether this much can move from one account to the other: 0, -EDQUOT or, for pins, -EBUSY. */
+/* Whether this much can move from one account to the other: 0, -EDQUOT, -EBUSY for pins, or
+ * -EAGAIN if it must be spilled first. */
 int account_admit(struct account *from, struct account *to, const uint64_t used[TIER_COUNT],
                   uint64_t pinned);
 
@@ -174,8 +179,8 @@ struct buffer *buffer_new(struct account *account, uint64_t id, int64_t priority
 struct buffer *buffer_claim(struct account *account, uint64_t id, int64_t priority);
 void buffer_retain(struct buffer *buffer);
 void buffer_release(struct buffer *buffer); /* the last one deletes the data, and may block */
-void buffer_set_priority(struct buffer *buffer, int64_t priority);
-void buffer_set_account(struct buffer *buffer, struct account *account);
+int buffer_set_priority(struct buffer *buffer, int64_t priority);
+int buffer_set_account(struct buffer *buffer, struct account *account);
 struct account *buffer_account(struct buffer *buffer); /* retained: account_release it */
 uint64_t buffer_size(struct buffer *buffer, uint64_t *data_bytes /* or NULL */);
 void buffer_info(struct buffer *buffer, struct buffer_info *info);

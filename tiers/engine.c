@@ -1,0 +1,289 @@
+/* Starts and stops the engine. */
+#include "tiers/device.h"
+#include "tiers/disk.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_WORKERS 16
+
+void engine_lock(struct tiers *tiers)
+{
+    pthread_mutex_lock(&tiers->lock);
+}
+
+void engine_unlock(struct tiers *tiers)
+{
+    pthread_mutex_unlock(&tiers->lock);
+}
+
+int engine_start_thread(struct tiers *tiers, void *(*run)(void *tiers), const char *name)
+{
+    pthread_t *thread = &tiers->threads[tiers->thread_count];
+    int error = pthread_create(thread, NULL, run, tiers);
+    if (!error) {
+        pthread_setname_np(*thread, name);
+        tiers->thread_count++;
+    }
+    return -error;
+}
+
+void engine_log(struct buffer *buffer, const char *what, int error)
+{
+    struct tiers *tiers = buffer->tiers;
+    char name[1024];
+    if (tiers->config.mode != TIERS_SERVE)
+        return;
+    if (tiers->config.describe)
+        tiers->config.describe(tiers->catalog, buffer->id, name, sizeof name);
+    else
+        snprintf(name, sizeof name, "buffer %" PRIu64, buffer->id);
+    if (error == -EBADMSG)
+        log_message(LOG_ERR, "cannot %s %s: its data on disk is damaged or missing", what, name);
+    else if (error == -ENODATA)
+        log_message(LOG_ERR, "cannot %s %s: it is lost, as it was not on disk when its memory went", what, name);
+    else
+        log_message(LOG_ERR, "cannot %s %s: %s", what, name, strerror(-error));
+}
+
+static struct tiers *engine_new(const struct tiers_config *config)
+{
+    struct tiers *tiers = calloc(1, sizeof *tiers);
+    if (!tiers)
+        return NULL;
+    pthread_mutexattr_t spinning;
+    pthread_mutexattr_init(&spinning);
+    pthread_mutexattr_settype(&spinning, PTHREAD_MUTEX_ADAPTIVE_NP);
+    pthread_mutex_init(&tiers->lock, &spinning);
+    pthread_cond_t *conditions[] = {&tiers->changed, &tiers->spill_wanted, &tiers->prefetch_wanted,
+                                    &tiers->reap_wanted, &tiers->checkpoint_wanted, &tiers->probe_wanted};
+    for (size_t i = 0; i < sizeof conditions / sizeof(pthread_cond_t *); i++)
+        pthread_cond_init(conditions[i], NULL);
+    list_init(&tiers->accounts);
+    list_init(&tiers->open_files);
+    list_init(&tiers->lingering);
+    list_init(&tiers->prefetches);
+    cpu_set_t cores;
+    tiers->cores = sched_getaffinity(0, sizeof cores, &cores) == 0 ? (unsigned)CPU_COUNT(&cores) : 2;
+    tiers->config = *config;
+    tiers->ticks = clock_now(); /* past any ticket that a dead daemon's clients still hold */
+    tiers->state = (struct state){.directory = -1, .data = -1};
+    if ((tiers->root = ledger_new_account(tiers, NULL)))
+        return tiers;
+    free(tiers);
+    return NULL;
+}
+
+static int open_catalog(struct tiers *tiers, struct failure *failure)
+{
+    const struct tiers_config *config = &tiers->config;
+    char live[PATH_MAX + 32], durable[PATH_MAX + 32];
+    snprintf(live, sizeof live, "%s/catalog/live.mdb", tiers->state.host_dir);
+    snprintf(durable, sizeof durable, "%s/catalog/data.mdb", config->state_dir);
+    bool create = tiers->state.fresh || config->mode == TIERS_DISCARD, adopted = tiers->state.adopted;
+    int error = catalog_open(live, durable, create ? CATALOG_CREATE : adopted ? CATALOG_ADOPT : CATALOG_LOAD, &tiers->catalog);
+    if (error == -EUCLEAN && config->mode == TIERS_REPAIR) {
+        tiers->salvaged = !adopted;
+        error = catalog_open(live, durable, adopted ? CATALOG_REBUILD : CATALOG_SALVAGE, &tiers->catalog);
+    }
+    if (!error && (create || tiers->salvaged)) {
+        struct batch batch = {0};
+        const uint32_t version = STATE_FORMAT_VERSION;
+        batch_put_named(&batch, 0, RECORD_SETTING, "format", &version, sizeof version);
+        error = catalog_commit(tiers->catalog, &batch);
+    }
+    if (error == -EUCLEAN)
+        return fail(failure, error,
+                    "the catalog in %s is damaged or missing; 'spillfs check --repair' keeps what is intact",
+                    config->state_dir);
+    return error ? fail(failure, error, "cannot open the catalog in %s: %s", config->state_dir, strerror(-error)) : 0;
+}
+
+static int open_stores(struct tiers *tiers, struct failure *failure)
+{
+    struct tiers_config *config = &tiers->config;
+    struct account *root = tiers->root;
+    int error = state_open(&tiers->state, config, failure);
+    if (error || (error = open_catalog(tiers, failure)) || (error = disk_open(tiers, failure)))
+        return error;
+    root->limit = root->host_quota = config->host_quota;
+    tiers->can_view = config->mode != TIERS_INSPECT && host_can_probe(tiers);
+    error = engine_recover(tiers);
+    if (!error)
+        error = staging_resize(tiers, config->host_quota);
+    if (!error && config->device_store)
+        error = device_tier_open(tiers);
+    if (error)
+        return fail(failure, error, "cannot load %s: %s", config->state_dir, strerror(-error));
+    root->disk_quota = config->disk_quota;
+    if (config->disk_quota == NO_QUOTA)
+        root->disk_quota = (tiers->disk->used + tiers_disk_available(tiers) / 10 * 9) & ~(uint64_t)(BLOCK_BYTES - 1);
+    return 0;
+}
+
+static void stop_threads(struct tiers *tiers)
+{
+    engine_lock(tiers);
+    tiers->stopping = true;
+    pthread_cond_broadcast(&tiers->changed);
+    pthread_cond_broadcast(&tiers->spill_wanted);
+    pthread_cond_broadcast(&tiers->prefetch_wanted);
+    pthread_cond_broadcast(&tiers->reap_wanted);
+    pthread_cond_broadcast(&tiers->checkpoint_wanted);
+    pthread_cond_broadcast(&tiers->probe_wanted);
+    engine_unlock(tiers);
+    while (tiers->thread_count)
+        pthread_join(tiers->threads[--tiers->thread_count], NULL);
+}
+
+static void engine_free(struct tiers *tiers, bool remove_host_dir)
+{
+    struct buffer *buffer;
+    struct account *account;
+    engine_lock(tiers);
+    if (tiers->device)
+        device_tier_close(tiers);
+    for (size_t at = 0; (buffer = idmap_next(&tiers->buffers, &at));) {
+        prefetch_cancel(buffer);
+        if (buffer->whole_view) {
+            list_remove(&buffer->whole_view->link);
+            free(buffer->whole_view);
+        }
+        buffer_free(buffer);
+    }
+    struct view *view;
+    list_for_each_safe (view, &tiers->lingering, link)
+        free(view);
+    list_for_each_safe (account, &tiers->accounts, link)
+        free(account);
+    engine_unlock(tiers);
+    idmap_free(&tiers->buffers);
+    staging_free(tiers);
+    disk_close(tiers);
+    if (tiers->catalog)
+        catalog_close(tiers->catalog);
+    state_close(&tiers->state, remove_host_dir);
+    free(tiers);
+}
+
+int tiers_open(const struct tiers_config *config, struct tiers **out, struct failure *failure)
+{
+    struct tiers *tiers = engine_new(config);
+    if (!tiers)
+        return fail(failure, -ENOMEM, "out of memory");
+    signal(SIGIO, SIG_IGN); /* sent if somebody opens a host file during a lease probe */
+    engine_lock(tiers);
+    int error = open_stores(tiers, failure);
+    engine_unlock(tiers);
+    if (error)
+        engine_free(tiers, !tiers->state.adopted);
+    else
+        *out = tiers;
+    return error;
+}
+
+static int start_threads(struct tiers *tiers)
+{
+    unsigned workers = tiers->config.spill_workers ? tiers->config.spill_workers : 2 * tiers->cores;
+    int error = 0;
+    for (unsigned i = 0; !error && i < workers && i < MAX_WORKERS; i++) {
+        error = engine_start_thread(tiers, evict_worker, "spill");
+        if (!error)
+            error = engine_start_thread(tiers, prefetch_worker, "read-ahead");
+    }
+    if (!error)
+        error = engine_start_thread(tiers, disk_reap_worker, "reap");
+    if (!error)
+        error = engine_start_thread(tiers, checkpoint_worker, "checkpoint");
+    return error ? error : engine_start_thread(tiers, view_probe_worker, "probe");
+}
+
+/* A killed daemon may have had a larger quota. What cannot be spilled stays, and is reported. */
+static void settle_under_quota(struct tiers *tiers)
+{
+    struct account *root = tiers->root;
+    struct wait wait = {0};
+    while (!ledger_has_room(root, 0) && evict_wait_for_room(root, 0, &wait) == 0)
+        wait.stalled_since = root->totals.leaving ? 0 : wait.stalled_since;
+    if (ledger_has_room(root, 0))
+        state_resize_host(&tiers->state, root->host_quota);
+    else
+        log_message(LOG_WARNING, "the host tier holds more than its quota, and takes no more until it can spill");
+    root->host_peak = (uint64_t)root->totals.host;
+    tiers->disk->peak = tiers->disk->used;
+}
+
+int tiers_start(struct tiers *tiers, struct failure *failure)
+{
+    engine_lock(tiers);
+    int error = engine_clean_up(tiers);
+    /* No segment may be freed until a replaced catalog is in place. */
+    bool replaces_catalog = tiers->state.fresh || tiers->config.mode != TIERS_SERVE;
+    if (!error && replaces_catalog)
+        error = engine_checkpoint(tiers, false);
+    if (!error)
+        error = state_publish(&tiers->state);
+    if (!error)
+        error = disk_trim(tiers);
+    if (!error) {
+        tiers->started = true;
+        disk_reap(tiers);
+        if (tiers->state.adopted)
+            engine_checkpoint(tiers, false);
+        error = tiers->config.mode == TIERS_SERVE ? start_threads(tiers) : 0;
+    }
+    if (!error && tiers->config.mode == TIERS_SERVE)
+        settle_under_quota(tiers);
+    engine_unlock(tiers);
+    return error ? fail(failure, error, "cannot start on %s: %s", tiers->config.state_dir, strerror(-error)) : 0;
+}
+
+int tiers_close(struct tiers *tiers, bool save)
+{
+    struct wait wait = {0};
+    int error = save && tiers->started ? tiers_sync_all(tiers, &wait) : 0;
+    stop_threads(tiers);
+    engine_lock(tiers);
+    if (tiers->started)
+        disk_reap(tiers);
+    /* A mapping that outlives us could still be stored to, so its memory has to stay. */
+    bool keep = tiers->started ? !save || error : tiers->state.adopted;
+    struct view *view;
+    views_probe(tiers, NULL);
+    list_for_each (view, &tiers->lingering, link)
+        keep |= view->writable || view->inherited;
+    engine_unlock(tiers);
+    engine_free(tiers, !keep);
+    return error;
+}
+
+struct catalog *tiers_catalog(struct tiers *tiers)
+{
+    return tiers->catalog;
+}
+
+void tiers_stats(struct tiers *tiers, struct tiers_stats *stats)
+{
+    engine_lock(tiers);
+    *stats = (struct tiers_stats){
+        .counters = tiers->counters,
+        .staging = tiers->staging_bytes,
+        .unsaved = (uint64_t)tiers->root->totals.unsaved,
+        .disk_logical = tiers->disk->logical,
+        .disk_freeing = tiers->disk->freeing,
+        .buffers = tiers->buffers.count,
+        .waiters = tiers->waiters,
+        .host_dir = tiers->state.host_dir,
+        .huge_pages = tiers->state.huge_pages,
+        .can_view = tiers->can_view,
+        .adopted = tiers->state.adopted,
+        .salvaged = tiers->salvaged,
+    };
+    ledger_usage(tiers->root, stats->usage);
+    engine_unlock(tiers);
+}

@@ -1,0 +1,245 @@
+/* Chooses what to spill, and makes callers wait for the room. */
+#include "tiers/internal.h"
+
+#include <errno.h>
+
+static bool wants_eviction(struct account *account)
+{
+    if (account->limit == NO_QUOTA)
+        return false;
+    uint64_t margin = ledger_margin(account);
+    uint64_t staying = (uint64_t)(account->totals.host - account->totals.leaving) + account->wanted;
+    if (staying + 2 * margin <= account->limit)
+        account->draining = false;
+    else if (account->wanted || staying + margin > account->limit)
+        account->draining = true;
+    return account->draining;
+}
+
+void evict_consider(struct account *account)
+{
+    struct tiers *tiers = account->tiers;
+    for (; account; account = account->parent)
+        if (wants_eviction(account)) {
+            pthread_cond_signal(&tiers->spill_wanted);
+            return;
+        }
+}
+
+void evict_retry(struct tiers *tiers)
+{
+    if (!tiers->starved)
+        return;
+    tiers->starved = false;
+    pthread_cond_signal(&tiers->spill_wanted);
+    engine_wake(tiers);
+}
+
+void evict_clear_errors(struct tiers *tiers)
+{
+    struct account *account;
+    if (!tiers->has_spill_errors)
+        return;
+    tiers->has_spill_errors = false;
+    list_for_each (account, &tiers->accounts, link)
+        account->spill_error = 0;
+    pthread_cond_signal(&tiers->spill_wanted);
+}
+
+static int spill_error(const struct account *account)
+{
+    while (account && !account->spill_error)
+        account = account->parent;
+    return account ? account->spill_error : 0;
+}
+
+struct choice {
+    struct chunk *chunk;
+    int64_t priority;
+    bool favoured;
+    bool passed_over; /* some chunk is in use for a moment */
+    int error;        /* why some dirty chunk cannot go */
+};
+
+static void consider_queue(struct choice *choice, struct link *queue, int64_t priority, bool favoured)
+{
+    struct chunk *chunk;
+    list_for_each (chunk, queue, queue) {
+        if (chunk->holds || chunk->buffer->frozen) {
+            choice->passed_over = true;
+            continue;
+        }
+        if (!choice->chunk || priority < choice->priority || favoured > choice->favoured ||
+            (favoured == choice->favoured && chunk->touched_at < choice->chunk->touched_at)) {
+            choice->chunk = chunk;
+            choice->priority = priority;
+            choice->favoured = favoured;
+        }
+        return;
+    }
+}
+
+/* Lowest priority, then coldest. A scan's chunks go first once they take a quarter of the room. */
+static struct choice choose(struct account *scope, bool only_dirty)
+{
+    struct choice choice = {0};
+    struct account *account;
+    struct rank *rank;
+    bool scanning = (uint64_t)scope->totals.probation > ledger_usable(scope) / 4;
+    list_for_each (account, &scope->tiers->accounts, link) {
+        if (!account_contains(scope, account))
+            continue;
+        int error = spill_error(account);
+        list_for_each (rank, &account->ranks, link) {
+            if (choice.chunk && rank->priority > choice.priority)
+                break;
+            for (int i = only_dirty ? QUEUE_DIRTY : 0; i < QUEUE_COUNT; i++) {
+                if (i != QUEUE_DIRTY || !error)
+                    consider_queue(&choice, &rank->queues[i], rank->priority,
+                                   i == QUEUE_PROBATION && scanning);
+                else if (!list_empty(&rank->queues[i]))
+                    choice.error = error;
+            }
+        }
+    }
+    return choice;
+}
+
+/* Somebody else's quota being full is, to this caller, a full tier. */
+static int as_seen_by(const struct account *account, int error)
+{
+    return error == -EDQUOT && spill_error(account) != -EDQUOT ? -ENOSPC : error;
+}
+
+int evict_wait_for_room(struct account *account, uint64_t bytes, struct wait *wait)
+{
+    struct tiers *tiers = account->tiers;
+    struct account *full = account;
+    while (full && (uint64_t)full->totals.host + bytes <= full->limit)
+        full = full->parent;
+    if (!full)
+        return 0;
+    if (bytes > ledger_usable(full))
+        return full->parent ? -EDQUOT : -ENOSPC;
+    if (!full->totals.leaving) {
+        struct choice choice = choose(full, false);
+        if (!choice.chunk && !choice.passed_over && choice.error)
+            return as_seen_by(account, choice.error);
+        if (!choice.chunk && (uint64_t)full->totals.pinned > ledger_usable(full))
+            return -ENOSPC;
+        tiers->starved |= !choice.chunk;
+    }
+    full->references++;
+    full->wanted += max_u64(bytes, 1);
+    tiers->pressed_at = clock_now();
+    evict_consider(full);
+    int error = engine_wait(tiers, wait);
+    full->wanted -= max_u64(bytes, 1);
+    ledger_release_account(full);
+    return error;
+}
+
+static void set_leaving(struct chunk *chunk, bool leaving)
+{
+    chunk_begin_update(chunk);
+    chunk->leaving = leaving;
+    chunk_end_update(chunk);
+}
+
+static void note_failure(struct buffer *buffer, int error)
+{
+    struct tiers *tiers = tiers_of(buffer);
+    (error == -EDQUOT ? buffer->account : tiers->root)->spill_error = error;
+    tiers->has_spill_errors = true;
+}
+
+/* Saves the chunk and, with `vacate`, takes it out unless it was used meanwhile. */
+static int spill(struct chunk *chunk, bool vacate)
+{
+    struct buffer *buffer = chunk->buffer;
+    struct tiers *tiers = tiers_of(buffer);
+    struct lane *lane = NULL;
+    int error = 0;
+    set_leaving(chunk, true);
+    buffer_begin_io(buffer);
+    chunk_hold(chunk);
+    if (chunk_needs_saving(chunk)) {
+        lane_take(tiers, &tiers->save_lanes, NULL, &lane);
+        if (!chunk->pins && chunk_can_start_saving(chunk) && chunk_needs_saving(chunk))
+            error = chunk_save_with(chunk, lane);
+        lane_give(tiers, lane);
+    }
+    chunk_unhold(chunk);
+    if (!error && vacate && chunk->state == CHUNK_CLEAN && !chunk_needs_saving(chunk) &&
+        !chunk->pins && !chunk->holds) {
+        struct chunk_content content = chunk_content(chunk);
+        content.state = CHUNK_DISK;
+        error = chunk_vacate(chunk, &content);
+    }
+    if (error && !chunk->stuck)
+        note_failure(buffer, error);
+    set_leaving(chunk, false);
+    buffer_end_io(buffer);
+    engine_wake(tiers);
+    return error;
+}
+
+/*
+ * A tenant with a disk quota and no host quota may hold no more than its disk could take.
+ * Otherwise its unspillable chunks would fill the memory that its neighbours need.
+ */
+int evict_admit_dirty(struct account *account, uint64_t bytes, struct wait *wait)
+{
+    struct tiers *tiers = account->tiers;
+    while (account->parent && account->host_quota == NO_QUOTA &&
+           (uint64_t)(account->totals.disk + account->totals.unsaved) + bytes <= account->disk_quota)
+        account = account->parent;
+    if (!account->parent || account->host_quota != NO_QUOTA)
+        return 0;
+    struct choice choice = choose(account, true);
+    if (choice.chunk) {
+        wait_before_io(wait);
+        int error = spill(choice.chunk, false);
+        return error && error != -EDQUOT ? error : 1;
+    }
+    if (!account->totals.leaving && !choice.passed_over)
+        return choice.error ? choice.error : -EDQUOT;
+    tiers->starved = true;
+    int error = engine_wait(tiers, wait);
+    return error ? error : 1;
+}
+
+static struct chunk *next_victim(struct tiers *tiers)
+{
+    struct account *account;
+    list_for_each (account, &tiers->accounts, link) {
+        if (!wants_eviction(account))
+            continue;
+        struct choice choice = choose(account, false);
+        if (choice.chunk)
+            return choice.chunk;
+        tiers->starved = true;
+    }
+    return NULL;
+}
+
+void *evict_worker(void *context)
+{
+    struct tiers *tiers = context;
+    engine_lock(tiers);
+    while (!tiers->stopping) {
+        struct chunk *victim = next_victim(tiers);
+        if (!victim) {
+            pthread_cond_wait(&tiers->spill_wanted, &tiers->lock);
+            continue;
+        }
+        if (chunk_needs_saving(victim))
+            pthread_cond_signal(&tiers->spill_wanted);
+        /* If not even a clean chunk can go, the catalog is failing: do not spin on it. */
+        bool clean = !chunk_needs_saving(victim);
+        if (spill(victim, true) && clean)
+            cond_wait_until(&tiers->changed, &tiers->lock, clock_now() + 50 * MILLISECOND);
+    }
+    engine_unlock(tiers);
+    return NULL;
+}

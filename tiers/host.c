@@ -1,0 +1,198 @@
+/* A buffer's file in the host tier. It exists only while it is needed, and has the buffer's size. */
+#include "tiers/internal.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* Leaves most of a descriptor limit of 1,024 to clients and segments. */
+#define MAX_OPEN_FILES 256
+
+/* The daemon's only description of the file, or the lease probe would always fail. */
+struct host_file {
+    struct link idle;
+    struct buffer *buffer;
+    int descriptor;
+    unsigned users;
+};
+
+struct file_name {
+    char text[20];
+};
+
+static struct file_name name_of(const struct buffer *buffer)
+{
+    struct file_name name;
+    snprintf(name.text, sizeof name.text, "%" PRIu64, buffer->id);
+    return name;
+}
+
+void host_forget(struct buffer *buffer)
+{
+    struct host_file *file = buffer->file;
+    if (!file)
+        return;
+    list_remove(&file->idle);
+    close(file->descriptor);
+    free(file);
+    buffer->file = NULL;
+    tiers_of(buffer)->open_file_count--;
+}
+
+int host_reopen(struct buffer *buffer, int flags)
+{
+    int descriptor =
+        openat(tiers_of(buffer)->state.data, name_of(buffer).text, flags | O_CLOEXEC, 0600);
+    return descriptor < 0 ? -errno : descriptor;
+}
+
+int host_stat(const struct buffer *buffer, struct stat *status)
+{
+    return fstatat(tiers_of(buffer)->state.data, name_of(buffer).text, status, 0) ? -errno : 0;
+}
+
+static int open_file(struct buffer *buffer)
+{
+    int descriptor = host_reopen(buffer, O_RDWR | (buffer->has_file ? 0 : O_CREAT | O_TRUNC));
+    if (descriptor < 0 || buffer->has_file)
+        return descriptor;
+    if (buffer->size && ftruncate(descriptor, (off_t)buffer->size) != 0) {
+        int error = -errno;
+        close(descriptor);
+        return error;
+    }
+    buffer->has_file = true;
+    return descriptor;
+}
+
+int host_open(struct buffer *buffer)
+{
+    struct tiers *tiers = tiers_of(buffer);
+    struct host_file *file = buffer->file;
+    if (!file) {
+        while (tiers->open_file_count >= MAX_OPEN_FILES && !list_empty(&tiers->open_files))
+            host_forget(container_of(tiers->open_files.next, struct host_file, idle)->buffer);
+        if (!(file = malloc(sizeof *file)))
+            return -ENOMEM;
+        *file = (struct host_file){.buffer = buffer, .descriptor = open_file(buffer)};
+        if (file->descriptor < 0) {
+            int error = file->descriptor;
+            free(file);
+            return error;
+        }
+        list_init(&file->idle);
+        buffer->file = file;
+        tiers->open_file_count++;
+    }
+    list_remove(&file->idle);
+    file->users++;
+    return file->descriptor;
+}
+
+void host_close(struct buffer *buffer)
+{
+    if (!--buffer->file->users)
+        list_append(&tiers_of(buffer)->open_files, &buffer->file->idle);
+}
+
+int host_set_size(struct buffer *buffer)
+{
+    if (!buffer->has_file)
+        return 0;
+    off_t size = (off_t)buffer->size;
+    int descriptor = host_open(buffer);
+    if (descriptor < 0)
+        return descriptor;
+    engine_unlock(tiers_of(buffer));
+    int error = ftruncate(descriptor, size) ? -errno : 0;
+    engine_lock(tiers_of(buffer));
+    host_close(buffer);
+    return error;
+}
+
+void host_drop_if_unused(struct buffer *buffer)
+{
+    if (!buffer->has_file || buffer->charged || buffer->views || (buffer->file && buffer->file->users))
+        return;
+    host_forget(buffer);
+    unlinkat(tiers_of(buffer)->state.data, name_of(buffer).text, 0);
+    buffer->has_file = false;
+}
+
+void host_delete(struct buffer *buffer)
+{
+    struct tiers *tiers = tiers_of(buffer);
+    if (!buffer->has_file)
+        return;
+    host_forget(buffer);
+    buffer->has_file = false;
+    engine_unlock(tiers);
+    /* Truncating frees the pages now, even if the kernel has yet to drop a view's reference. */
+    int descriptor = buffer->size > CHUNK_BYTES ? host_reopen(buffer, O_WRONLY | O_TRUNC) : -1;
+    if (descriptor >= 0)
+        close(descriptor);
+    unlinkat(tiers->state.data, name_of(buffer).text, 0);
+    engine_lock(tiers);
+}
+
+/* A write lease is granted only while no other description, or mapping of one, exists. */
+static bool can_lease(int descriptor)
+{
+    if (fcntl(descriptor, F_SETLEASE, F_WRLCK) != 0)
+        return false;
+    fcntl(descriptor, F_SETLEASE, F_UNLCK);
+    return true;
+}
+
+bool host_is_shared(struct buffer *buffer)
+{
+    if (!buffer->has_file)
+        return false;
+    int descriptor = host_open(buffer);
+    if (descriptor < 0)
+        return true;
+    bool shared = !can_lease(descriptor);
+    host_close(buffer);
+    return shared;
+}
+
+bool host_can_probe(struct tiers *tiers)
+{
+    int descriptor = openat(tiers->state.data, "probe", O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (descriptor < 0)
+        return false;
+    bool works = can_lease(descriptor);
+    unlinkat(tiers->state.data, "probe", 0);
+    close(descriptor);
+    return works;
+}
+
+static int allocate(int descriptor, int mode, uint64_t offset, uint64_t length)
+{
+    while (fallocate(descriptor, mode | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)length) != 0)
+        if (errno != EINTR)
+            return -errno;
+    return 0;
+}
+
+int host_allocate(int descriptor, uint32_t index, uint32_t bytes)
+{
+    return allocate(descriptor, 0, index * CHUNK_BYTES, bytes);
+}
+
+/* Always whole chunks: a partial punch would zero pages that sendfile has put in a pipe. */
+int host_punch(int descriptor, uint32_t first, uint32_t end)
+{
+    return allocate(descriptor, FALLOC_FL_PUNCH_HOLE, first * CHUNK_BYTES, (end - first) * CHUNK_BYTES);
+}
+
+void *host_map(int descriptor, uint64_t offset, size_t length, bool writable)
+{
+    void *bytes = mmap(NULL, length, PROT_READ | (writable ? PROT_WRITE : 0),
+                       MAP_SHARED | MAP_POPULATE, descriptor, (off_t)offset);
+    return bytes == MAP_FAILED ? NULL : bytes;
+}

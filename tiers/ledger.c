@@ -1,0 +1,144 @@
+/* The ledger's arithmetic: what each account holds, and what more it may take. */
+#include "tiers/internal.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#define MAX_MARGIN (UINT64_C(64) << 20)
+
+struct account *ledger_new_account(struct tiers *tiers, struct account *parent)
+{
+    struct account *account = malloc(sizeof *account);
+    if (!account)
+        return NULL;
+    *account = (struct account){.tiers = tiers, .parent = parent, .references = 1};
+    account->limit = account->host_quota = account->disk_quota = NO_QUOTA;
+    list_init(&account->ranks);
+    list_append(&tiers->accounts, &account->link);
+    if (parent)
+        parent->references++;
+    return account;
+}
+
+void ledger_release_account(struct account *account)
+{
+    while (account && !--account->references) {
+        struct account *parent = account->parent;
+        list_remove(&account->link);
+        free(account);
+        account = parent;
+    }
+}
+
+void ledger_add(struct account *account, const struct totals *change, int sign)
+{
+    for (; account; account = account->parent) {
+        struct totals *totals = &account->totals;
+        totals->host += sign * change->host;
+        totals->pinned += sign * change->pinned;
+        totals->workspaces += sign * change->workspaces;
+        totals->unsaved += sign * change->unsaved;
+        totals->probation += sign * change->probation;
+        totals->leaving += sign * change->leaving;
+        totals->disk += sign * change->disk;
+        totals->promised += sign * change->promised;
+        account->host_peak = max_u64(account->host_peak, (uint64_t)totals->host);
+        account->disk_peak = max_u64(account->disk_peak, (uint64_t)totals->disk);
+    }
+}
+
+uint64_t ledger_usable(const struct account *account)
+{
+    uint64_t staging = account->parent ? 0 : account->tiers->staging_bytes;
+    return account->limit - min_u64(staging, account->limit);
+}
+
+uint64_t ledger_margin(const struct account *account)
+{
+    uint64_t usable = ledger_usable(account);
+    uint64_t unpinned = usable - min_u64(usable, (uint64_t)account->totals.pinned);
+    /* With only a few chunks to move, spilling early would take the one that is being written. */
+    if (unpinned < 4 * CHUNK_BYTES)
+        return 0;
+    return min_u64(max_u64(unpinned / 16, CHUNK_BYTES), MAX_MARGIN);
+}
+
+bool ledger_has_room(const struct account *account, uint64_t bytes)
+{
+    for (; account; account = account->parent)
+        if ((uint64_t)account->totals.host + bytes > account->limit)
+            return false;
+    return true;
+}
+
+bool ledger_is_calm(const struct account *account, uint64_t bytes)
+{
+    for (; account; account = account->parent)
+        if (account->wanted ||
+            (uint64_t)account->totals.host + bytes + ledger_margin(account) > account->limit)
+            return false;
+    return true;
+}
+
+/* A chunk always stays unpinned, so that reads and writes never wait for a pin. */
+uint64_t ledger_pin_budget(const struct account *account)
+{
+    uint64_t usable = ledger_usable(account);
+    return min_u64(account->limit / 4 * 3, usable - min_u64(usable, CHUNK_BYTES));
+}
+
+int ledger_may_pin(const struct account *account, uint64_t more, uint64_t total)
+{
+    int error = 0;
+    for (; account; account = account->parent) {
+        uint64_t budget = ledger_pin_budget(account);
+        if (total > budget)
+            return -E2BIG;
+        if (more && (uint64_t)account->totals.pinned + more > budget)
+            error = -EAGAIN;
+    }
+    return error;
+}
+
+/* The root's disk quota counts bytes on disk instead, where they are written. */
+int ledger_may_store(const struct account *account, uint64_t bytes)
+{
+    for (; bytes && account->parent; account = account->parent)
+        if ((uint64_t)account->totals.disk + bytes > account->disk_quota)
+            return -EDQUOT;
+    return 0;
+}
+
+bool account_contains(const struct account *ancestor, const struct account *account)
+{
+    while (account && account != ancestor)
+        account = account->parent;
+    return account;
+}
+
+struct rank *rank_join(struct account *account, int64_t priority)
+{
+    /* From the top: engines tend to give each new buffer a higher priority than the last. */
+    struct link *below = account->ranks.previous;
+    while (below != &account->ranks && container_of(below, struct rank, link)->priority > priority)
+        below = below->previous;
+    struct rank *rank = container_of(below, struct rank, link);
+    if (below == &account->ranks || rank->priority != priority) {
+        if (!(rank = calloc(1, sizeof *rank)))
+            return NULL;
+        rank->priority = priority;
+        for (size_t i = 0; i < QUEUE_COUNT; i++)
+            list_init(&rank->queues[i]);
+        list_append(below->next, &rank->link);
+    }
+    rank->buffers++;
+    return rank;
+}
+
+void rank_leave(struct rank *rank)
+{
+    if (--rank->buffers)
+        return;
+    list_remove(&rank->link);
+    free(rank);
+}

@@ -1,0 +1,190 @@
+/*
+ * Whole views, for the kernel's passthrough. A buffer has at most one, shared by all of its
+ * handles. It outlives them until the lease probe shows that the last mapping is gone.
+ */
+#include "tiers/device.h"
+
+#include <errno.h>
+#include <fcntl.h>
+
+void whole_view_unpin(struct buffer *buffer, uint32_t first)
+{
+    if (!buffer->whole_view)
+        return;
+    for (uint32_t at = chunk_position(buffer, first); at < buffer->chunk_count; at++) {
+        struct chunk *chunk = buffer->chunks[at];
+        if (chunk->in_whole_view)
+            chunk_unpin(chunk, chunk->whole_view_writes);
+        chunk->in_whole_view = chunk->whole_view_writes = false;
+    }
+    chunks_forget_holes(buffer, first, UINT32_MAX);
+    evict_consider(buffer->account);
+    engine_pins_changed(buffer->tiers);
+}
+
+/* Makes the view's pins cover [first, end), each chunk once. */
+static int cover(struct buffer *buffer, uint32_t first, uint32_t end, bool writable)
+{
+    int error = view_pin_chunks(buffer, first, end, writable);
+    for (uint32_t index = first; !error && index < end; index++) {
+        struct chunk *chunk = chunk_find(buffer, index);
+        bool writes = writable || chunk->whole_view_writes;
+        if (chunk->in_whole_view)
+            chunk_unpin(chunk, writable && chunk->whole_view_writes);
+        chunk->in_whole_view = true;
+        chunk->whole_view_writes = writes;
+    }
+    return error;
+}
+
+int whole_view_extend(struct buffer *buffer, uint64_t former, struct wait *wait)
+{
+    struct view *view = buffer->whole_view;
+    uint32_t end = chunks_covering(buffer->reach);
+    if (view->inherited)
+        return 0;
+    int error = cover(buffer, chunks_covering(former), end, view->writable);
+    if (error)
+        return error == -EAGAIN || error == -E2BIG ? -ENOSPC : error;
+    error = view_load_chunks(buffer, (uint32_t)(former / CHUNK_BYTES), end, view->writable, wait);
+    if (error)
+        whole_view_unpin(buffer, chunks_covering(former));
+    return error;
+}
+
+static bool is_cheap(const struct buffer *buffer)
+{
+    uint32_t count = chunks_covering(buffer->reach);
+    uint64_t cost = view_host_cost(buffer, 0, count, false);
+    if (!buffer->size || buffer->lost || buffer->claimed || buffer->views ||
+        buffer->tiers->cheap_view_bytes + cost > ledger_pin_budget(buffer->tiers->root) / 2)
+        return false;
+    for (const struct account *account = buffer->account; account->parent; account = account->parent)
+        if ((uint64_t)account->totals.pinned + cost > ledger_pin_budget(account) / 2)
+            return false;
+    if (count == 1)
+        return true;
+    for (uint32_t i = 0; i < buffer->chunk_count; i++)
+        if (!chunk_is_resident(buffer->chunks[i]))
+            return false;
+    return buffer->chunk_count == count;
+}
+
+static void add_handle(struct view *view)
+{
+    view->handles++;
+    list_remove(&view->link);
+}
+
+static void drop_handle(struct view *view)
+{
+    if (!--view->handles)
+        view_linger(view);
+}
+
+/* Under the claim, with a handle on the view. */
+static int establish(struct view *view, bool writable, struct wait *wait)
+{
+    struct buffer *buffer = view->buffer;
+    uint32_t end = chunks_covering(buffer->reach);
+    int descriptor = buffer->lost ? -EIO : host_open(buffer);
+    if (descriptor < 0)
+        return descriptor;
+    writable |= view->writable;
+    int error = cover(buffer, 0, end, writable);
+    if (!error)
+        error = view_load_chunks(buffer, 0, end, writable, wait);
+    if (!error) {
+        view->writable = writable;
+        view->inherited = false;
+    }
+    host_close(buffer);
+    return error;
+}
+
+static int open_claimed(struct buffer *buffer, enum whole_view_policy policy, bool writable,
+                        struct wait *wait)
+{
+    struct view *view = buffer->whole_view;
+    if (!view) {
+        if (!(view = buffer->whole_view = view_new(buffer, TIER_HOST)))
+            return -ENOMEM;
+        view->whole = view->inherited = true;
+        if (policy == VIEW_IF_CHEAP)
+            view->cheap_bytes = view_host_cost(buffer, 0, chunks_covering(buffer->reach), false);
+        buffer->tiers->cheap_view_bytes += view->cheap_bytes;
+    }
+    add_handle(view);
+    int error = establish(view, writable, wait);
+    if (error)
+        drop_handle(view);
+    return error;
+}
+
+int whole_view_open(struct buffer *buffer, enum whole_view_policy policy, bool writable,
+                    struct wait *wait)
+{
+    struct tiers *tiers = buffer->tiers;
+    int error = 0;
+    engine_lock(tiers);
+    if (buffer->views || policy == VIEW_ALWAYS)
+        views_probe(tiers, policy == VIEW_ALWAYS ? NULL : buffer);
+    struct view *view = buffer->whole_view;
+    bool exists = view && !view->inherited;
+    if (exists && (view->writable || !writable)) {
+        add_handle(view);
+    } else if (!exists && policy != VIEW_ALWAYS && !(policy == VIEW_IF_CHEAP && is_cheap(buffer))) {
+        error = -ENOENT;
+    } else if (!(error = buffer_claim_change(buffer, wait))) {
+        error = open_claimed(buffer, policy, writable, wait);
+        buffer_end_change(buffer);
+        if (error && error != -EINTR && !exists && policy != VIEW_ALWAYS)
+            error = -ENOENT;
+    }
+    wait_progress(tiers, wait);
+    engine_unlock(tiers);
+    return error;
+}
+
+int whole_view_descriptor(struct buffer *buffer)
+{
+    engine_lock(buffer->tiers);
+    int descriptor = host_reopen(buffer, O_PATH);
+    engine_unlock(buffer->tiers);
+    return descriptor;
+}
+
+void whole_view_close(struct buffer *buffer)
+{
+    struct tiers *tiers = buffer->tiers;
+    engine_lock(tiers);
+    struct view *view = buffer->whole_view;
+    /* Under a claim, a resize may be in the middle of extending the view. */
+    if (view->handles == 1 && buffer->claimed) {
+        view->handles = 0;
+        view_probe_later(view);
+    } else {
+        drop_handle(view);
+    }
+    engine_unlock(tiers);
+}
+
+/* The kernel does not say what a dead daemon's clients have mapped, so assume the most. */
+int view_inherit(struct buffer *buffer)
+{
+    struct view *view = buffer->whole_view = view_new(buffer, TIER_HOST);
+    int error = view ? 0 : -ENOMEM;
+    if (error)
+        return error;
+    view->whole = view->inherited = true;
+    for (uint32_t i = 0; !error && i < buffer->chunk_count; i++) {
+        struct chunk *chunk = buffer->chunks[i];
+        if (!chunk_is_resident(chunk))
+            continue;
+        chunk_pin(chunk, true);
+        chunk->in_whole_view = chunk->whole_view_writes = true;
+        error = chunk_mark_dirty(chunk);
+    }
+    view_probe_later(view);
+    return error;
+}
