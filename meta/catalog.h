@@ -108,4 +108,7 @@ struct checkpoint {
 
 /* One at a time: the caller serialises them. */
 int catalog_checkpoint(struct catalog *catalog, const struct checkpoint *checkpoint);
+/* Makes LMDB's two header pages name the same records. They have no checksum, and damage to the
+ * newer one would otherwise bring back the checkpoint before, unnoticed. */
+int catalog_seal(struct catalog *catalog);
 bool catalog_wants_checkpoint(struct catalog *catalog);

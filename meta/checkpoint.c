@@ -304,3 +304,22 @@ int catalog_checkpoint(struct catalog *catalog, const struct checkpoint *checkpo
     free(copy.references);
     return error;
 }
+
+int catalog_seal(struct catalog *catalog)
+{
+    struct key key;
+    struct seal seal;
+    MDB_txn *txn;
+    key_start(&key, 0, RECORD_SEAL);
+    MDB_val at = key_value(&key), value;
+    int result = mdb_txn_begin(catalog->durable, NULL, 0, &txn);
+    if (result)
+        return catalog_error(result);
+    if (!(result = mdb_get(txn, catalog->table, &at, &value))) {
+        memcpy(&seal, value.mv_data, sizeof seal);
+        result = record_put(txn, catalog->table, &at, &seal, sizeof seal);
+    }
+    if (result)
+        mdb_txn_abort(txn);
+    return catalog_error(result ? result : mdb_txn_commit(txn));
+}

@@ -23,7 +23,8 @@ enum record_kind {
 struct inode_record {
     int64_t atime, mtime, ctime; /* nanoseconds since 1970 */
     int64_t priority;
-    uint32_t mode, uid, gid, links, device;
+    uint32_t mode, uid, gid, links;
+    uint32_t device; /* of a device node; for a symbolic link, the length of its target */
     uint32_t access;
 };
 

@@ -138,7 +138,7 @@ void ledger_usage(struct account *account, struct tier_usage usage[TIER_COUNT])
     const struct totals *totals = &account->totals;
     usage[TIER_DEVICE] = (struct tier_usage){0};
     usage[TIER_HOST] = (struct tier_usage){account->host_quota, (uint64_t)totals->host, account->host_peak,
-                            (uint64_t)totals->pinned, (uint64_t)totals->workspaces};
+                            (uint64_t)totals->pinned, (uint64_t)totals->workspaces, (uint64_t)totals->unsaved};
     usage[TIER_DISK] = (struct tier_usage){
         .quota = account->disk_quota,
         .used = disk_used(account),

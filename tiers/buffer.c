@@ -126,7 +126,7 @@ static void delete_buffer(struct buffer *buffer)
     bool had_extents = false;
     for (uint32_t i = 0; i < buffer->chunk_count; i++) {
         had_extents |= buffer->chunks[i]->extent != NULL;
-        chunk_apply(buffer->chunks[i], &(struct chunk_content){CHUNK_HOLE});
+        chunk_apply(buffer->chunks[i], &(struct chunk_content){.state = CHUNK_HOLE});
     }
     if (had_extents)
         checkpoint_soon(tiers);

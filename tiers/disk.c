@@ -302,16 +302,17 @@ int disk_sync(void *context)
         error = error ? error : result;
     }
     for (struct disk *disk = store->disks; disk < store->disks + store->disk_count; disk++) {
-        if (!disk->unsynced)
+        if (!disk->unsynced || error)
             continue;
         disk->unsynced = false;
         engine_unlock(tiers);
         int parent = openat(disk->folder, "..", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-        if (!error && (fsync(disk->folder) || (parent >= 0 && fsync(parent))))
+        if (fsync(disk->folder) || (parent >= 0 && fsync(parent)))
             error = -errno;
         if (parent >= 0)
             close(parent);
         engine_lock(tiers);
+        disk->unsynced |= error && disk->avoid_until <= clock_now();
     }
     engine_unlock(tiers);
     return error == -ENOENT ? -EIO : error;

@@ -248,6 +248,8 @@ int tiers_close(struct tiers *tiers, bool save)
     struct wait wait = {0};
     int error = save && tiers->started ? tiers_sync_all(tiers, &wait) : 0;
     stop_threads(tiers);
+    if (save && tiers->started && !error)
+        catalog_seal(tiers->catalog);
     engine_lock(tiers);
     if (tiers->started)
         disk_reap(tiers);
@@ -273,7 +275,6 @@ void tiers_stats(struct tiers *tiers, struct tiers_stats *stats)
     *stats = (struct tiers_stats){
         .counters = tiers->counters,
         .staging = tiers->staging_bytes,
-        .unsaved = (uint64_t)tiers->root->totals.unsaved,
         .disk_logical = tiers->disk->logical,
         .disk_freeing = tiers->disk->freeing,
         .buffers = tiers->buffers.count,

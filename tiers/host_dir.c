@@ -20,7 +20,7 @@
 #define GENERATION_DIGITS 16
 
 struct path {
-    char text[PATH_MAX + 16];
+    char text[PATH_MAX + 32];
 };
 
 static struct path inside(const char *folder, const char *name)

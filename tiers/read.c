@@ -110,7 +110,7 @@ static int read_piece(struct buffer *buffer, struct piece *piece, struct wait *w
         if (error || piece->from == piece->to)
             return error;
         if (!chunk || chunk->state == CHUNK_HOLE)
-            return copy_from_disk(buffer, (struct chunk_content){CHUNK_HOLE}, piece, wait);
+            return copy_from_disk(buffer, (struct chunk_content){.state = CHUNK_HOLE}, piece, wait);
         if (chunk_is_resident(chunk) || (chunk->state == CHUNK_PARTIAL && piece->to <= chunk->filled)) {
             chunk_hold(chunk);
             return read_held(chunk, piece);

@@ -151,7 +151,7 @@ static int tidy_records(struct buffer *buffer)
     buffer_record_drop(buffer, keep, UINT32_MAX, &summary, &batch);
     int error = buffer_commit_content(buffer, &summary, &batch);
     for (; !error && position < buffer->chunk_count; position++)
-        chunk_apply(buffer->chunks[position], &(struct chunk_content){CHUNK_HOLE});
+        chunk_apply(buffer->chunks[position], &(struct chunk_content){.state = CHUNK_HOLE});
     chunks_forget_holes(buffer, keep, UINT32_MAX);
     return error;
 }

@@ -105,7 +105,7 @@ static void apply_drop(struct buffer *buffer, uint32_t first, uint32_t end)
          at < buffer->chunk_count && buffer->chunks[at]->index < end; at++) {
         if (buffer->chunks[at]->extent)
             checkpoint_soon(buffer->tiers);
-        chunk_apply(buffer->chunks[at], &(struct chunk_content){CHUNK_HOLE});
+        chunk_apply(buffer->chunks[at], &(struct chunk_content){.state = CHUNK_HOLE});
     }
     chunks_forget_holes(buffer, first, end);
     host_drop_if_unused(buffer);
@@ -116,7 +116,7 @@ static struct chunk_content cut_content(const struct chunk *chunk, uint32_t leng
     struct chunk_content content = chunk_content(chunk);
     content.valid = (uint32_t)min_u64(content.valid, length);
     if (content.state == CHUNK_PARTIAL && content.filled >= content.valid)
-        content = (struct chunk_content){CHUNK_DIRTY};
+        content = (struct chunk_content){.state = CHUNK_DIRTY};
     content.lost_frames = chunk->lost_frames & frames_touching(0, length);
     return content;
 }
@@ -127,7 +127,7 @@ static int cut(struct buffer *buffer, uint64_t size)
     uint32_t first = chunks_covering(size);
     struct chunk *tail = size % CHUNK_BYTES ? chunk_find(buffer, first - 1) : NULL;
     struct content_record summary = buffer_content(buffer);
-    struct chunk_content kept = {CHUNK_HOLE};
+    struct chunk_content kept = {.state = CHUNK_HOLE};
     struct batch batch = {0};
     if (has_range_pins(buffer, (uint32_t)(size / CHUNK_BYTES), UINT32_MAX))
         return -EBUSY;

@@ -33,7 +33,7 @@ static bool can_share(const struct chunk *chunk)
 static struct chunk_content shared_content(const struct chunk *chunk)
 {
     if (!chunk || chunk->state == CHUNK_HOLE)
-        return (struct chunk_content){CHUNK_HOLE};
+        return (struct chunk_content){.state = CHUNK_HOLE};
     extent_retain(chunk->extent);
     return (struct chunk_content){CHUNK_DISK, chunk->extent, chunk->valid,
                                   .lost_frames = chunk->lost_frames};

@@ -45,6 +45,7 @@ enum compression {
 struct wait {
     uint64_t deadline;     /* a clock_now() time; 0 allows the mount's --wait for each stall */
     atomic_bool cancelled; /* set it, then call tiers_wake_waiters */
+    bool patient; /* a cancellation ends only a stall that lasts, not work that is going well */
     void (*before_blocking)(struct wait *wait); /* may run under the engine's lock */
     struct wait *parent;                        /* the engine's: whose cancellation counts too */
     uint64_t stalled_since;                     /* the engine's */
@@ -101,6 +102,7 @@ int tiers_recount(struct tiers *tiers, struct failure *failure);
 struct tier_usage {
     uint64_t quota, used, peak, pinned;
     uint64_t workspaces; /* part of `pinned` and of `used` */
+    uint64_t unsaved;    /* part of `used`: it has no copy on disk */
 };
 
 /* Bucket k counts the durations up to 4^k microseconds that no lower bucket counts. */
@@ -123,7 +125,6 @@ struct tiers_stats {
     struct tier_usage usage[TIER_COUNT];
     struct tiers_counters counters;
     uint64_t staging;      /* part of the host's `used` */
-    uint64_t unsaved;      /* host bytes with no copy on disk */
     uint64_t disk_logical; /* what the disk tier holds, before compression */
     uint64_t disk_freeing; /* part of the disk's `used` that no buffer needs any more */
     uint64_t buffers, waiters;
@@ -274,6 +275,8 @@ enum whole_view_policy {
 /* -ENOENT if the policy says no; -EAGAIN, -E2BIG and -EBUSY as view_reserve. */
 int whole_view_open(struct buffer *buffer, enum whole_view_policy policy, bool writable,
                     struct wait *wait);
+/* Whether it has handles that the kernel has closed already, without saying so yet. */
+bool whole_view_is_abandoned(struct buffer *buffer);
 int whole_view_descriptor(struct buffer *buffer); /* O_PATH; the caller closes it */
 /* The pins stay until the last handle is closed and the last mapping is gone. */
 void whole_view_close(struct buffer *buffer);

@@ -4,6 +4,8 @@
 #include <errno.h>
 
 #define MAX_HELPERS 15
+/* Any signal interrupts a request, and few programs expect EINTR from a file. */
+#define PATIENCE (500 * MILLISECOND)
 
 void histogram_add(struct histogram *histogram, uint64_t nanoseconds)
 {
@@ -65,12 +67,15 @@ int engine_wait(struct tiers *tiers, struct wait *wait)
         if (!wait->stalled_since)
             wait->stalled_since = now;
         deadline = wait->deadline ? wait->deadline : wait->stalled_since + tiers->config.wait;
-        if (is_cancelled(wait) || tiers->stopping)
+        uint64_t gives_up_at = wait->stalled_since + (wait->patient ? PATIENCE : 0);
+        if ((is_cancelled(wait) && now >= gives_up_at) || tiers->stopping)
             return -EINTR;
         if (now >= deadline) {
             tiers->counters.timeouts++;
             return -ETIMEDOUT;
         }
+        if (is_cancelled(wait))
+            deadline = min_u64(deadline, gives_up_at);
         wait_before_io(wait);
     }
     tiers->waiters++;
@@ -111,7 +116,7 @@ static void run_steps(struct sweep *sweep, struct wait *wait)
         }
         if (sweep->next >= sweep->end)
             break;
-        int error = is_cancelled(wait) ? -EINTR : sweep->step(buffer, sweep->next++, sweep->context, wait);
+        int error = !wait->patient && is_cancelled(wait) ? -EINTR : sweep->step(buffer, sweep->next++, sweep->context, wait);
         wait_progress(tiers_of(buffer), wait);
         if (!sweep->error)
             sweep->error = error;
@@ -121,7 +126,7 @@ static void run_steps(struct sweep *sweep, struct wait *wait)
 static void *help(void *context)
 {
     struct sweep *sweep = context;
-    struct wait wait = {.deadline = sweep->first_wait.deadline, .parent = sweep->outer};
+    struct wait wait = {.deadline = sweep->first_wait.deadline, .patient = sweep->first_wait.patient, .parent = sweep->outer};
     struct tiers *tiers = sweep->tiers;
     engine_lock(tiers);
     run_steps(sweep, &wait);
@@ -146,7 +151,7 @@ int for_chunks_in_parallel(struct buffer *buffer, uint32_t first, uint32_t end, 
                            chunk_step *step, void *context, struct wait *wait)
 {
     struct sweep sweep = {
-        .first_wait = {wait ? wait->deadline : 0, .before_blocking = start_helpers, .parent = wait},
+        .first_wait = {wait ? wait->deadline : 0, .patient = wait && wait->patient, .before_blocking = start_helpers, .parent = wait},
         .outer = wait,
         .tiers = tiers_of(buffer),
         .buffer = buffer,

@@ -146,6 +146,14 @@ int whole_view_open(struct buffer *buffer, enum whole_view_policy policy, bool w
     return error;
 }
 
+bool whole_view_is_abandoned(struct buffer *buffer)
+{
+    engine_lock(buffer->tiers);
+    bool abandoned = buffer->whole_view && buffer->whole_view->handles && !host_is_shared(buffer);
+    engine_unlock(buffer->tiers);
+    return abandoned;
+}
+
 int whole_view_descriptor(struct buffer *buffer)
 {
     engine_lock(buffer->tiers);

@@ -61,7 +61,7 @@ static int store_without_loading(struct buffer *buffer, const struct piece *piec
     content.filled = (uint32_t)max_u64(content.filled, piece->to);
     content.state = CHUNK_PARTIAL;
     if (!content.extent || content.filled >= content.valid)
-        content = (struct chunk_content){CHUNK_DIRTY};
+        content = (struct chunk_content){.state = CHUNK_DIRTY};
     content.lost_frames = still_lost(chunk->lost_frames, piece, buffer->size);
     return chunk_fill_end(&fill, &content, error);
 }

@@ -63,6 +63,9 @@ static int dispatch(int argc, char **argv)
     for (size_t i = 0; i < command_count; i++)
         if (!strcmp(argv[1], commands[i].name) && commands[i].run)
             return commands[i].run(argc - 1, argv + 1);
+    /* mount.fuse3 runs `spillfs STATE_DIR MOUNTPOINT -o OPTIONS`. */
+    if (argc == 5 && argv[1][0] == '/' && !strcmp(argv[3], "-o"))
+        return command_mount(argc, argv);
     return cli_usage("unknown command '%s'; see 'spillfs --help'", argv[1]);
 }
 

@@ -36,6 +36,8 @@ struct node {
     uint32_t holds;
     uint32_t permission_epoch; /* changes with the mode or owner */
     bool has_quota;            /* the account is its own */
+    bool deleted;      /* only the kernel still knows it */
+    bool unrecorded; /* the catalog has nothing of it but, perhaps, its content */
     bool record_stale;         /* the catalog has older times */
 };
 
@@ -43,8 +45,10 @@ struct fs_config {
     struct tiers_config tiers;
     const char *mountpoint;
     const char *metrics_address; /* NULL: no HTTP server */
-    const char *fuse_options;
-    bool allow_other;
+    const char *source; /* what the mount table shows */
+    unsigned long mount_flags;
+    unsigned max_read; /* 0: no limit */
+    bool allow_other, allow_root, debug;
 };
 
 enum request_class {
@@ -64,12 +68,14 @@ struct fs {
     struct catalog *catalog;
     struct idmap nodes;
     struct link shared_nodes; /* struct sharing */
-    struct link quota_roots;
+    struct idmap quota_roots; /* directories with an account of their own, but not the root */
     uint64_t next_inode;
     uint64_t started_at;
     unsigned waiters;
-    atomic_uint closing; /* unlinked files whose last handle may be on its way */
-    bool passthrough, direct_mmap, keep_host_tier;
+    unsigned nameless; /* files that are unlinked, and still held or being deleted */
+    atomic_bool passthrough, direct_mmap, keep_host_tier;
+    int device; /* /dev/fuse */
+    bool has_stored_quotas; /* when it was loaded */
     struct fuse_session *session;
     struct request_loop *loop;
     struct broker *broker;
@@ -98,7 +104,5 @@ void node_end_library_view(struct fs *fs, struct node *node, bool writable);
 
 /* The contents of .spillfs/status. The caller owns the result, which is NULL without memory. */
 json_t *fs_status(struct fs *fs);
-/* A JSON string of any bytes: what is not UTF-8 becomes U+FFFD. */
-json_t *json_text(const char *bytes);
 /* How long requests took, by class. */
 void fs_request_latencies(struct fs *fs, struct histogram out[REQUEST_CLASS_COUNT]);

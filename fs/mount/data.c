@@ -1,0 +1,174 @@
+/* Requests on an open file's bytes. Locks, and FLUSH, are left to the kernel. */
+#include "fs/mount/internal.h"
+
+#include <errno.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+struct reply {
+    struct read_target target;
+    fuse_req_t request; /* NULL once it is answered */
+};
+
+static void reply_in_place(struct read_target *target, const void *bytes, size_t length)
+{
+    struct reply *reply = container_of(target, struct reply, target);
+    fuse_reply_buf(reply->request, bytes, length);
+    reply->request = NULL;
+}
+
+static void on_read(fuse_req_t request, fuse_ino_t inode, size_t size, off_t offset, struct fuse_file_info *file)
+{
+    if (inspect_owns(inode)) {
+        inspect_read(request, size, offset, file);
+        return;
+    }
+    struct handle *handle = handle_of(file);
+    struct reply reply = {{request_scratch(), reply_in_place}, request};
+    ssize_t count = buffer_read(handle->node->buffer, (uint64_t)offset, size, &reply.target, &handle->cursor, request_wait());
+    if (reply.request && count < 0)
+        fuse_reply_err(request, (int)-count);
+    else if (reply.request)
+        fuse_reply_buf(request, reply.target.into, (size_t)count);
+}
+
+/* After `close` and `unlink` have both returned, the file's space may still be on its way back. */
+static bool space_was_freed(struct fs *fs, struct wait *wait)
+{
+    fs_lock(fs);
+    unsigned before = fs->nameless;
+    uint64_t deadline = clock_now() + RELEASE_GRACE / 3;
+    while (before && fs->nameless >= before && fs_wait(fs, wait, deadline) == 0)
+        continue;
+    bool freed = fs->nameless < before;
+    fs_unlock(fs);
+    return freed;
+}
+
+static bool is_unread(struct write_source source, size_t size)
+{
+    int queued = 0;
+    return source.bytes || (ioctl(source.pipe, FIONREAD, &queued) == 0 && (size_t)queued == size);
+}
+
+static void on_write(fuse_req_t request, fuse_ino_t inode, const char *bytes, size_t size, off_t offset,
+                     struct fuse_file_info *file)
+{
+    struct fs *fs = fs_of(request);
+    struct node *node = ((struct handle *)handle_of(file))->node;
+    struct write_source source = request_payload(bytes);
+    struct wait *wait = request_wait();
+    ssize_t count;
+    (void)inode;
+    do
+        count = buffer_write(node->buffer, (uint64_t)offset, size, source, wait);
+    while ((count == -ENOSPC || count == -EDQUOT) && is_unread(source, size) && space_was_freed(fs, wait));
+    if (count > 0)
+        node_note_write(fs, node, file->writepage ? 0 : caller_of(request).uid);
+    /* The kernel takes a short write of cached pages for a whole one. */
+    if (count >= 0 && (size_t)count < size && file->writepage)
+        count = -EIO;
+    if (count < 0)
+        fuse_reply_err(request, (int)-count);
+    else
+        fuse_reply_write(request, (size_t)count);
+}
+
+static void on_fsync(fuse_req_t request, fuse_ino_t inode, int data_only, struct fuse_file_info *file)
+{
+    struct fs *fs = fs_of(request);
+    int error = 0;
+    (void)data_only;
+    if (!inspect_owns(inode)) {
+        struct node *node = ((struct handle *)handle_of(file))->node;
+        fs_lock(fs);
+        if (node->record_stale && node->record.links)
+            error = node_save(fs, node, &node->record);
+        fs_unlock(fs);
+        while (!error && (error = buffer_sync(node->buffer, request_wait())) == -ENOSPC &&
+               space_was_freed(fs, request_wait()))
+            error = 0;
+    }
+    fuse_reply_err(request, -error);
+}
+
+/* Allocating only sets the size: holes take no memory, and disk use depends on the data. */
+static int allocate(struct buffer *buffer, int mode, uint64_t offset, uint64_t length, struct wait *wait)
+{
+    int action = mode & ~FALLOC_FL_KEEP_SIZE;
+    if (action && action != FALLOC_FL_PUNCH_HOLE && action != FALLOC_FL_ZERO_RANGE)
+        return -EOPNOTSUPP;
+    if (action != FALLOC_FL_PUNCH_HOLE && offset + length > MAX_BUFFER_BYTES)
+        return -EFBIG;
+    int error = action ? buffer_punch(buffer, offset, length, wait) : 0;
+    if (!error && !(mode & FALLOC_FL_KEEP_SIZE) && offset + length > buffer_size(buffer, NULL))
+        error = buffer_resize(buffer, offset + length, wait);
+    return error;
+}
+
+static void on_fallocate(fuse_req_t request, fuse_ino_t inode, int mode, off_t offset, off_t length,
+                         struct fuse_file_info *file)
+{
+    struct node *node = ((struct handle *)handle_of(file))->node;
+    (void)inode;
+    int error = allocate(node->buffer, mode, (uint64_t)offset, (uint64_t)length, request_wait());
+    if (!error && mode != FALLOC_FL_KEEP_SIZE)
+        node_note_write(fs_of(request), node, caller_of(request).uid);
+    fuse_reply_err(request, -error);
+}
+
+static void on_lseek(fuse_req_t request, fuse_ino_t inode, off_t offset, int whence, struct fuse_file_info *file)
+{
+    struct fs *fs = fs_of(request);
+    if (inspect_owns(inode) || offset < 0) {
+        fuse_reply_err(request, ENXIO);
+        return;
+    }
+    struct node *node = ((struct handle *)handle_of(file))->node;
+    fs_lock(fs);
+    bool may_be_mapped = node->sharing->mappable_writers;
+    fs_unlock(fs);
+    /* Stores through a stream's mapping would look like holes until they are written back. */
+    if (may_be_mapped) {
+        request_wait()->before_blocking(request_wait());
+        fuse_lowlevel_notify_inval_inode(fs->session, inode, 0, 0);
+    }
+    int64_t found = buffer_seek(node->buffer, (uint64_t)offset, whence);
+    if (found < 0)
+        fuse_reply_err(request, (int)-found);
+    else
+        fuse_reply_lseek(request, found);
+}
+
+static void on_copy_file_range(fuse_req_t request, fuse_ino_t from_inode, off_t from_offset,
+                               struct fuse_file_info *from_file, fuse_ino_t to_inode, off_t to_offset,
+                               struct fuse_file_info *to_file, size_t length, int flags)
+{
+    (void)to_inode;
+    (void)flags;
+    if (inspect_owns(from_inode)) {
+        fuse_reply_err(request, EXDEV);
+        return;
+    }
+    struct node *from = ((struct handle *)handle_of(from_file))->node;
+    struct node *to = ((struct handle *)handle_of(to_file))->node;
+    /* Whole chunks, so that the caller's next call starts on one and can share it. */
+    length = length < 1024 * CHUNK_BYTES ? length : 512 * CHUNK_BYTES;
+    ssize_t count = buffer_copy(from->buffer, (uint64_t)from_offset, to->buffer, (uint64_t)to_offset, length, request_wait());
+    if (count > 0)
+        node_note_write(fs_of(request), to, caller_of(request).uid);
+    if (count < 0)
+        fuse_reply_err(request, (int)-count);
+    else
+        fuse_reply_write(request, (size_t)count);
+}
+
+void add_data_operations(struct fuse_lowlevel_ops *operations)
+{
+    operations->read = on_read;
+    operations->write = on_write;
+    operations->fsync = on_fsync;
+    operations->fallocate = on_fallocate;
+    operations->lseek = on_lseek;
+    operations->copy_file_range = on_copy_file_range;
+}

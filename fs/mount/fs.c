@@ -1,0 +1,127 @@
+/* Loads a filesystem from its state directory, and puts it away. */
+#include "fs/mount/internal.h"
+#include "fs/mount/mount.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static int load_inode(void *context, uint64_t inode, const struct inode_record *record)
+{
+    return node_add(context, inode, record) ? 0 : -ENOMEM;
+}
+
+static int make_root(struct fs *fs)
+{
+    int64_t now = time_now();
+    struct inode_record record = {now, now, now, .mode = S_IFDIR | 0755, .uid = geteuid(), .gid = getegid(), .links = 2};
+    struct node *root = node_add(fs, ROOT_INODE, &record);
+    return root ? node_save(fs, root, &record) : -ENOMEM;
+}
+
+/* An inode with no name was open when the last daemon ended. Its buffer goes unclaimed. */
+static int adopt_node(struct fs *fs, struct node *node, struct batch *orphans)
+{
+    struct account *root = tiers_root_account(fs->tiers);
+    if (!node->record.links) {
+        node->deleted = true;
+        batch_delete_inode(orphans, node->inode);
+    } else if (S_ISDIR(node->record.mode)) {
+        account_retain(node->account = root);
+    } else if (S_ISREG(node->record.mode)) {
+        node->buffer = buffer_claim(root, node->inode, node->record.priority);
+        return node->buffer ? 0 : -ENOMEM;
+    }
+    return 0;
+}
+
+static int attach_quota(struct fs *fs, struct node *node, struct node *parent, void *context)
+{
+    struct quota_record quota;
+    (void)parent;
+    (void)context;
+    if (!node->account || catalog_get_named(fs->catalog, node->inode, RECORD_QUOTA, "", &quota, sizeof quota) < 0)
+        return 0;
+    return quota_attach(fs, node, &quota);
+}
+
+static int note_quota(void *context, uint64_t inode, const struct quota_record *record)
+{
+    (void)inode;
+    (void)record;
+    ((struct fs *)context)->has_stored_quotas = true;
+    return 0;
+}
+
+static int load_nodes(struct fs *fs)
+{
+    struct batch orphans = {0};
+    struct node *node;
+    int error = catalog_scan(fs->catalog, &(struct catalog_visitor){.inode = load_inode, .quota = note_quota, .context = fs});
+    if (!error && !node_find(fs, ROOT_INODE))
+        error = make_root(fs);
+    for (size_t at = 0; !error && (node = idmap_next(&fs->nodes, &at));)
+        error = adopt_node(fs, node, &orphans);
+    if (fs->config.tiers.mode == TIERS_INSPECT)
+        orphans.used = 0;
+    int committed = catalog_commit(fs->catalog, &orphans);
+    for (size_t at = 0; (node = idmap_next(&fs->nodes, &at));) {
+        if (node->deleted) {
+            node_free(fs, node);
+            at--; /* another may have moved into its slot */
+        }
+    }
+    if (!error && fs->has_stored_quotas)
+        error = tree_walk(fs, node_find(fs, ROOT_INODE), attach_quota, NULL);
+    return error ? error : committed;
+}
+
+int fs_open(const struct fs_config *config, struct fs **out, struct failure *failure)
+{
+    struct tiers_stats stats;
+    struct fs *fs = calloc(1, sizeof *fs);
+    if (!fs)
+        return fail(failure, -ENOMEM, "out of memory");
+    pthread_mutex_init(&fs->lock, NULL);
+    pthread_cond_init(&fs->changed, NULL);
+    list_init(&fs->shared_nodes);
+    fs->config = *config;
+    fs->config.tiers.describe = node_describe;
+    fs->started_at = clock_now();
+    fs->device = -1;
+    int error = tiers_open(&fs->config.tiers, &fs->tiers, failure);
+    if (error) {
+        free(fs);
+        return error;
+    }
+    fs->catalog = tiers_catalog(fs->tiers);
+    tiers_stats(fs->tiers, &stats);
+    error = stats.salvaged ? repair_namespace(fs->catalog) : 0;
+    if (!error)
+        error = load_nodes(fs);
+    uint64_t highest = catalog_highest_inode(fs->catalog);
+    fs->next_inode = highest < FIRST_FILE_INODE ? FIRST_FILE_INODE : highest + 1;
+    if (error)
+        fail(failure, error, "cannot load %s: %s", config->tiers.state_dir, strerror(-error));
+    else if (config->tiers.mode != TIERS_INSPECT)
+        error = tiers_start(fs->tiers, failure);
+    if (error)
+        fs_close(fs, false);
+    else
+        *out = fs;
+    return error;
+}
+
+int fs_close(struct fs *fs, bool save)
+{
+    struct node *node;
+    int error = fs->config.tiers.mode == TIERS_INSPECT ? 0 : nodes_save_times(fs);
+    int closed = tiers_close(fs->tiers, save);
+    for (size_t at = 0; (node = idmap_next(&fs->nodes, &at));)
+        free(node);
+    idmap_free(&fs->nodes);
+    idmap_free(&fs->quota_roots);
+    free(fs);
+    return closed ? closed : error;
+}

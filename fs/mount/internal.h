@@ -1,0 +1,167 @@
+/* What the request handlers share. Functions that take a node need fs->lock, unless they say not. */
+#pragma once
+
+#include "fs/mount/hooks.h"
+#include "tiers/clock.h"
+
+#define FUSE_USE_VERSION 312
+#include <fuse_lowlevel.h>
+
+#define FIRST_FILE_INODE 16 /* those below are the root and .spillfs */
+/* Nothing changes a name or an attribute behind the kernel's back without telling it. */
+#define CACHE_SECONDS 86400.0
+/* How long a close that has returned to its caller may take to reach us. */
+#define RELEASE_GRACE (300 * MILLISECOND)
+
+/* Who has a regular file open, and how. */
+struct sharing {
+    struct link link; /* in fs->shared_nodes */
+    struct node *node;
+    struct link handles;
+    unsigned streams, writers, passthroughs;
+    unsigned mappable_writers; /* streams whose page cache may be ahead of the buffer */
+    unsigned library_readers, library_writers;
+    unsigned users; /* all of the above, and opens on their way */
+    int backing_id;
+    bool opening; /* one open at a time chooses between stream and view */
+    bool refused_a_view;
+};
+
+struct handle {
+    struct link link;
+    struct node *node;
+    struct read_cursor cursor;
+    pid_t pid;
+    int access; /* O_RDONLY, O_WRONLY or O_RDWR */
+    bool pins, passthrough;
+};
+
+static inline struct fs *fs_of(fuse_req_t request)
+{
+    return fuse_req_userdata(request);
+}
+
+static inline struct caller caller_of(fuse_req_t request)
+{
+    const struct fuse_ctx *context = fuse_req_ctx(request);
+    return (struct caller){context->pid, context->uid, context->gid};
+}
+
+static inline void *handle_of(const struct fuse_file_info *file)
+{
+    return (void *)(uintptr_t)file->fh; /* NOLINT(performance-no-int-to-ptr) */
+}
+
+static inline void fs_lock(struct fs *fs)
+{
+    pthread_mutex_lock(&fs->lock);
+}
+
+static inline void fs_unlock(struct fs *fs)
+{
+    pthread_mutex_unlock(&fs->lock);
+}
+
+static inline int64_t time_now(void)
+{
+    return (int64_t)clock_read(CLOCK_REALTIME);
+}
+
+/* loop.c */
+int loop_start(struct fs *fs, int ended_event, int ready_event);
+void loop_stop(struct fs *fs);
+void loop_free(struct fs *fs);
+/* These three are for the request that this thread is serving. */
+struct wait *request_wait(void);
+void *request_scratch(void); /* as large as any read; it overwrites the request */
+struct write_source request_payload(const char *bytes);
+
+/* node.c */
+struct node *node_find(struct fs *fs, uint64_t inode); /* NULL if unknown or deleted */
+struct node *node_add(struct fs *fs, uint64_t inode, const struct inode_record *record);
+void node_free(struct fs *fs, struct node *node);
+/* Takes the lock. A node to which the kernel has a reference, held; -ESTALE if it is deleted. */
+int node_get(struct fs *fs, uint64_t inode, struct node **out);
+void node_forget(struct fs *fs, uint64_t inode, uint64_t count);
+void node_stat(const struct node *node, struct stat *status);
+int node_save(struct fs *fs, struct node *node, const struct inode_record *record);
+void node_note_write(struct fs *fs, struct node *node, uid_t writer); /* takes the lock */
+int nodes_save_times(struct fs *fs); /* takes the lock */
+/* Sleeps on fs->changed for a moment. -EINTR, or -EBUSY once `deadline` has passed. */
+int fs_wait(struct fs *fs, struct wait *wait, uint64_t deadline);
+bool caller_is_owner(const struct caller *caller); /* of the mount, or root */
+
+/* tree.c */
+typedef int tree_visitor(struct fs *fs, struct node *node, struct node *parent, void *context);
+enum { TREE_SKIP = 1 }; /* from a visitor: do not go into this directory */
+/* Visits everything below `top`. A file is visited only under its first name. */
+int tree_walk(struct fs *fs, struct node *top, tree_visitor *visit, void *context);
+struct node *tree_parent(struct fs *fs, const struct node *node);
+struct node *tree_resolve(struct fs *fs, const char *path);
+/* Whether the caller could list every directory above the node. */
+bool tree_is_visible(struct fs *fs, const struct node *node, const struct caller *caller);
+
+/* quota.c */
+int quota_attach(struct fs *fs, struct node *directory, const struct quota_record *quota);
+/* Charges a node, and the tree below it, to the account of the directory that now holds it. */
+int quota_follow_parent(struct fs *fs, struct node *node);
+/* These take the lock, and their nodes are held. */
+int quota_set(struct fs *fs, struct node *directory, enum tier tier, uint64_t quota, struct wait *wait);
+int quota_admit_move(struct fs *fs, struct node *node, uint64_t to_directory, struct wait *wait);
+
+/* open.c */
+int handle_open(fuse_req_t request, struct node *node, struct fuse_file_info *file, bool created);
+void handle_close(struct fs *fs, struct handle *handle); /* takes the lock */
+void handles_close_all(struct fs *fs);
+bool backing_files_work(struct fs *fs);
+
+/* attributes.c: the node is held, and the lock is not. */
+int file_truncate(fuse_req_t request, struct node *node, uint64_t size);
+
+/* directory.c */
+struct listing {
+    fuse_req_t request;
+    char *bytes;
+    size_t size, used;
+};
+bool listing_add(struct listing *listing, const char *name, uint64_t inode, uint32_t type, uint64_t position);
+
+/* tier_attributes.c: user.spillfs.*, by the name without that prefix. No lock is held. */
+const char *placement_name(enum placement placement);
+ssize_t tier_attribute_get(struct fs *fs, const struct xattr_call *call, char *value);
+int tier_attribute_set(struct fs *fs, const struct xattr_call *call, const char *value, size_t size);
+int tier_attribute_remove(struct fs *fs, const struct xattr_call *call);
+int tier_attributes_list(struct fs *fs, struct node *node, name_visitor *visit, void *context);
+
+/* inspect.c: .spillfs. Each of these replies. */
+bool inspect_owns(uint64_t inode);
+bool inspect_owns_name(uint64_t parent, const char *name);
+void inspect_lookup(fuse_req_t request, uint64_t parent, const char *name);
+void inspect_getattr(fuse_req_t request, uint64_t inode);
+void inspect_readlink(fuse_req_t request, uint64_t inode);
+void inspect_open(fuse_req_t request, uint64_t inode, struct fuse_file_info *file);
+void inspect_read(fuse_req_t request, size_t size, off_t offset, struct fuse_file_info *file);
+void inspect_readdir(struct listing *listing, off_t offset, struct fuse_file_info *file);
+void inspect_release(fuse_req_t request, struct fuse_file_info *file);
+
+/* status.c */
+void status_hide_from(struct fs *fs, json_t *status, const struct caller *caller);
+
+/* Each adds its handlers. */
+void add_name_operations(struct fuse_lowlevel_ops *operations);
+void add_rename_operations(struct fuse_lowlevel_ops *operations);
+void add_directory_operations(struct fuse_lowlevel_ops *operations);
+void add_attribute_operations(struct fuse_lowlevel_ops *operations);
+void add_open_operations(struct fuse_lowlevel_ops *operations);
+void add_data_operations(struct fuse_lowlevel_ops *operations);
+void add_xattr_operations(struct fuse_lowlevel_ops *operations);
+
+/* names.c */
+int name_check(uint64_t parent, const char *name); /* for a name that is about to change */
+/* Takes the lock. The node that has the name, held. */
+int name_get(struct fs *fs, uint64_t parent, const char *name, struct node **out);
+int name_check_empty(struct fs *fs, const struct node *directory);
+
+/* repair.c */
+/* Makes the names and inodes of a salvaged catalog agree. Orphans go to /lost+found. */
+int repair_namespace(struct catalog *catalog);

@@ -1,0 +1,416 @@
+/*
+ * Reads requests and runs them. One thread listens, polling briefly before it sleeps, and serves
+ * what it reads; others join when requests are long or come from several callers. A request that
+ * has to wait first makes sure that another thread listens, so waiters never hold up the RELEASE,
+ * unlink or INTERRUPT that would free them.
+ */
+#include "fs/mount/internal.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/fuse.h>
+#include <poll.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define REQUEST_BYTES ((size_t)(1 << 20) + 8192)
+#define LARGE_BYTES (96 << 10) /* more than any request but a write, or a batch of forgets */
+#define WRITE_HEADER_BYTES (sizeof(struct fuse_in_header) + sizeof(struct fuse_write_in))
+#define OPCODE_TMPFILE 51
+#define SPIN_TIME (40 * MICROSECOND)
+#define MAX_THREADS 1024
+#define MAX_PIPES 96
+/* What waiting writes may keep in our memory, outside the ledger. */
+#define MAX_PARKED_BYTES (8 << 20)
+
+struct request_loop {
+    pthread_mutex_t lock;
+    pthread_cond_t summons, ended;
+    struct fs *fs;
+    struct link workers;
+    unsigned threads, max_active;
+    unsigned listening, spinning, active, resting, summoned, parked, pipes;
+    size_t parked_bytes;
+    uint32_t last_caller;
+    unsigned spin_debt; /* how many times to skip polling, after it has found nothing */
+    unsigned spin_misses;
+    bool can_splice, stopping;
+    int stop_event, ended_event, ready_event;
+    struct histogram latencies[REQUEST_CLASS_COUNT];
+};
+
+struct worker {
+    struct link link;
+    struct request_loop *loop;
+    char *memory;
+    int pipe[2];
+    struct wait wait;
+    uint64_t unique;
+    size_t size;
+    bool parked, payload_in_pipe, expects_large;
+};
+
+static _Thread_local struct worker *current;
+
+struct wait *request_wait(void)
+{
+    return &current->wait;
+}
+
+void *request_scratch(void)
+{
+    return current->memory + 4096;
+}
+
+struct write_source request_payload(const char *bytes)
+{
+    return (struct write_source){current->payload_in_pipe ? NULL : bytes, current->pipe[0]};
+}
+
+static void *serve(void *context);
+
+static int start_thread(struct request_loop *loop)
+{
+    pthread_t thread;
+    struct worker *worker = malloc(sizeof *worker);
+    char *memory = mmap(NULL, REQUEST_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    int error = worker && memory != MAP_FAILED ? 0 : ENOMEM;
+    if (!error) {
+        *worker = (struct worker){.loop = loop, .memory = memory, .pipe = {-1, -1}};
+        error = pthread_create(&thread, NULL, serve, worker);
+    }
+    if (error) {
+        if (memory != MAP_FAILED)
+            munmap(memory, REQUEST_BYTES);
+        free(worker);
+        return -error;
+    }
+    pthread_detach(thread);
+    list_append(&loop->workers, &worker->link);
+    loop->threads++;
+    loop->listening++;
+    return 0;
+}
+
+static void summon_listener(struct request_loop *loop)
+{
+    if (loop->listening || loop->stopping || loop->active >= loop->max_active ||
+        loop->parked_bytes >= MAX_PARKED_BYTES)
+        return;
+    if (loop->resting > loop->summoned) {
+        loop->summoned++;
+        loop->listening++;
+        pthread_cond_signal(&loop->summons);
+    } else if (loop->threads < MAX_THREADS) {
+        start_thread(loop);
+    }
+}
+
+static size_t bytes_in_memory(const struct worker *worker)
+{
+    return worker->payload_in_pipe ? 0 : worker->size;
+}
+
+static void park(struct wait *wait)
+{
+    struct worker *worker = container_of(wait, struct worker, wait);
+    struct request_loop *loop = worker->loop;
+    pthread_mutex_lock(&loop->lock);
+    if (!worker->parked) {
+        worker->parked = true;
+        loop->active--;
+        loop->parked++;
+        loop->parked_bytes += bytes_in_memory(worker);
+    }
+    summon_listener(loop);
+    pthread_mutex_unlock(&loop->lock);
+}
+
+static void close_pipe(struct worker *worker)
+{
+    if (worker->pipe[0] < 0)
+        return;
+    close(worker->pipe[0]);
+    close(worker->pipe[1]);
+    worker->pipe[0] = worker->pipe[1] = -1;
+    worker->loop->pipes--;
+}
+
+/* With the loop's lock. A pipe that holds a whole request needs privilege. */
+static bool has_pipe(struct worker *worker)
+{
+    struct request_loop *loop = worker->loop;
+    if (worker->pipe[0] < 0 && loop->can_splice && loop->pipes < MAX_PIPES &&
+        pipe2(worker->pipe, O_CLOEXEC | O_NONBLOCK) == 0) {
+        loop->pipes++;
+        if (fcntl(worker->pipe[0], F_SETPIPE_SZ, 2 << 20) < 0) {
+            loop->can_splice = errno != EPERM;
+            close_pipe(worker);
+        }
+    }
+    return worker->pipe[0] >= 0;
+}
+
+/* Through a pipe, a large write's bytes stay in its caller's pages until they are stored. */
+static ssize_t receive(struct worker *worker, bool through_pipe)
+{
+    int device = worker->loop->fs->device;
+    worker->payload_in_pipe = false;
+    if (!through_pipe)
+        return read(device, worker->memory, REQUEST_BYTES);
+    ssize_t size = splice(device, NULL, worker->pipe[1], NULL, REQUEST_BYTES, 0);
+    if (size <= 0)
+        return size;
+    ssize_t got = read(worker->pipe[0], worker->memory, size < LARGE_BYTES ? (size_t)size : WRITE_HEADER_BYTES);
+    if (got > 0 && got < size) {
+        worker->payload_in_pipe = ((struct fuse_in_header *)worker->memory)->opcode == FUSE_WRITE;
+        if (!worker->payload_in_pipe)
+            got = read(worker->pipe[0], worker->memory + got, (size_t)(size - got));
+    }
+    return got > 0 ? size : -1;
+}
+
+static ssize_t spin(struct worker *worker, bool through_pipe)
+{
+    uint64_t until = clock_now() + SPIN_TIME;
+    ssize_t size;
+    while ((size = receive(worker, through_pipe)) < 0 && errno == EAGAIN && clock_now() < until)
+        sched_yield();
+    return size;
+}
+
+/* With the loop's lock, as one of the listeners. 0 if another listens, -1 once unmounted. */
+static ssize_t listen_for_request(struct worker *worker)
+{
+    struct request_loop *loop = worker->loop;
+    struct pollfd events[] = {{loop->fs->device, POLLIN, 0}, {loop->stop_event, POLLIN, 0}};
+    for (bool fresh = true; !loop->stopping; fresh = false) {
+        bool through_pipe = (worker->expects_large || loop->parked_bytes >= MAX_PARKED_BYTES / 4) && has_pipe(worker);
+        bool spins = fresh && !loop->spinning && !loop->spin_debt && loop->max_active > 2;
+        loop->spinning += spins;
+        loop->spin_debt -= fresh && loop->spin_debt;
+        pthread_mutex_unlock(&loop->lock);
+        if (!fresh)
+            poll(events, 2, -1);
+        ssize_t size = spins ? spin(worker, through_pipe) : receive(worker, through_pipe);
+        int error = errno;
+        pthread_mutex_lock(&loop->lock);
+        loop->spinning -= spins;
+        if (spins)
+            loop->spin_misses = size > 0 ? 0 : loop->spin_misses + (loop->spin_misses < 8);
+        if (spins && loop->spin_misses > 2)
+            loop->spin_debt = 1u << (loop->spin_misses - 2);
+        if (size > 0)
+            return size;
+        if (error == ENODEV || error == ECONNABORTED || error == EBADF)
+            break;
+        if (loop->listening > 1)
+            return 0;
+    }
+    return -1;
+}
+
+static void wake_waiters(struct fs *fs)
+{
+    tiers_wake_waiters(fs->tiers);
+    pthread_cond_broadcast(&fs->changed);
+}
+
+static void interrupt(struct request_loop *loop, const struct fuse_in_header *header)
+{
+    uint64_t unique = ((const struct fuse_interrupt_in *)(header + 1))->unique;
+    struct worker *worker;
+    bool found = false;
+    pthread_mutex_lock(&loop->lock);
+    list_for_each (worker, &loop->workers, link)
+        if (worker->unique == unique)
+            worker->wait.cancelled = found = true;
+    pthread_mutex_unlock(&loop->lock);
+    /* Its request has either ended, or is in another thread's hands: the kernel then asks again. */
+    struct fuse_out_header again = {sizeof again, -EAGAIN, header->unique};
+    if (found)
+        wake_waiters(loop->fs);
+    else if (write(loop->fs->device, &again, sizeof again) > 0)
+        sched_yield();
+}
+
+static enum request_class class_of(uint32_t opcode)
+{
+    switch (opcode) {
+    case FUSE_READ:
+        return REQUEST_READ;
+    case FUSE_WRITE:
+        return REQUEST_WRITE;
+    case FUSE_OPEN:
+    case FUSE_CREATE:
+    case OPCODE_TMPFILE:
+        return REQUEST_OPEN;
+    case FUSE_FSYNC:
+    case FUSE_FSYNCDIR:
+        return REQUEST_SYNC;
+    default:
+        return REQUEST_OTHER;
+    }
+}
+
+static bool is_long(const struct fuse_in_header *header)
+{
+    if (header->opcode == FUSE_READ)
+        return ((const struct fuse_read_in *)(header + 1))->size >= LARGE_BYTES;
+    return header->len >= LARGE_BYTES || header->opcode == FUSE_COPY_FILE_RANGE;
+}
+
+static void dispatch(struct worker *worker)
+{
+    struct fs *fs = worker->loop->fs;
+    struct fuse_in_header *header = (struct fuse_in_header *)worker->memory;
+    uint32_t opcode = header->opcode;
+    /* libfuse knows O_TMPFILE only from 3.17. It is a create whose name is "/". */
+    if (opcode == OPCODE_TMPFILE)
+        header->opcode = FUSE_CREATE;
+    if (opcode == FUSE_INTERRUPT)
+        interrupt(worker->loop, header);
+    else
+        fuse_session_process_buf(fs->session, &(struct fuse_buf){.size = worker->size, .mem = worker->memory});
+    if (opcode == FUSE_INIT) {
+        fs->passthrough = fs->passthrough && backing_files_work(fs);
+        eventfd_write(worker->loop->ready_event, 1);
+    }
+    while (worker->payload_in_pipe && read(worker->pipe[0], worker->memory, REQUEST_BYTES) > 0)
+        continue;
+}
+
+/* With the loop's lock. */
+static void run_request(struct worker *worker, size_t size)
+{
+    struct request_loop *loop = worker->loop;
+    const struct fuse_in_header *header = (struct fuse_in_header *)worker->memory;
+    enum request_class class = class_of(header->opcode);
+    worker->wait = (struct wait){.patient = true, .before_blocking = park};
+    worker->unique = header->unique;
+    worker->size = size;
+    worker->expects_large = class == REQUEST_WRITE && size >= LARGE_BYTES;
+    loop->active++;
+    if (is_long(header) || (header->pid && header->pid != loop->last_caller))
+        summon_listener(loop);
+    loop->last_caller = header->pid ? header->pid : loop->last_caller;
+    pthread_mutex_unlock(&loop->lock);
+    uint64_t started = clock_now();
+    dispatch(worker);
+    uint64_t took = clock_now() - started;
+    pthread_mutex_lock(&loop->lock);
+    histogram_add(&loop->latencies[class], took);
+    worker->unique = 0;
+    loop->active -= !worker->parked;
+    loop->parked -= worker->parked;
+    loop->parked_bytes -= worker->parked ? bytes_in_memory(worker) : 0;
+    worker->parked = false;
+}
+
+/* Returns false if the thread is not needed any more. */
+static bool rest(struct request_loop *loop)
+{
+    uint64_t until = clock_now() + 2 * SECOND;
+    loop->resting++;
+    while (!loop->summoned && !loop->stopping && loop->resting <= loop->max_active &&
+           cond_wait_until(&loop->summons, &loop->lock, until) == 0)
+        continue;
+    loop->resting--;
+    if (!loop->summoned)
+        return false;
+    loop->summoned--;
+    return true;
+}
+
+static void *serve(void *context)
+{
+    struct worker *worker = current = context;
+    struct request_loop *loop = worker->loop;
+    pthread_setname_np(pthread_self(), "request");
+    pthread_mutex_lock(&loop->lock);
+    for (;;) {
+        ssize_t size = listen_for_request(worker);
+        loop->listening--;
+        if (size < 0)
+            eventfd_write(loop->ended_event, 1);
+        if (size < 0 || (size == 0 && !rest(loop)))
+            break;
+        if (size > 0) {
+            run_request(worker, (size_t)size);
+            loop->listening++;
+        }
+    }
+    close_pipe(worker);
+    list_remove(&worker->link);
+    munmap(worker->memory, REQUEST_BYTES);
+    free(worker);
+    if (!--loop->threads)
+        pthread_cond_signal(&loop->ended);
+    pthread_mutex_unlock(&loop->lock);
+    return NULL;
+}
+
+int loop_start(struct fs *fs, int ended_event, int ready_event)
+{
+    struct request_loop *loop = fs->loop = calloc(1, sizeof *loop);
+    cpu_set_t cores;
+    if (!loop)
+        return -ENOMEM;
+    unsigned count = sched_getaffinity(0, sizeof cores, &cores) == 0 ? (unsigned)CPU_COUNT(&cores) : 1;
+    pthread_mutex_init(&loop->lock, NULL);
+    pthread_cond_init(&loop->summons, NULL);
+    pthread_cond_init(&loop->ended, NULL);
+    list_init(&loop->workers);
+    loop->fs = fs;
+    loop->max_active = count < 16 ? count + 1 : 16;
+    loop->can_splice = true;
+    loop->ended_event = ended_event;
+    loop->ready_event = ready_event;
+    loop->stop_event = eventfd(0, EFD_CLOEXEC);
+    if (loop->stop_event < 0 || fcntl(fs->device, F_SETFL, O_NONBLOCK) != 0)
+        return -errno;
+    pthread_mutex_lock(&loop->lock);
+    int error = start_thread(loop);
+    pthread_mutex_unlock(&loop->lock);
+    return error;
+}
+
+void loop_stop(struct fs *fs)
+{
+    struct request_loop *loop = fs->loop;
+    struct worker *worker;
+    if (!loop)
+        return;
+    pthread_mutex_lock(&loop->lock);
+    loop->stopping = true;
+    list_for_each (worker, &loop->workers, link)
+        worker->wait.cancelled = true;
+    pthread_cond_broadcast(&loop->summons);
+    pthread_mutex_unlock(&loop->lock);
+    eventfd_write(loop->stop_event, 1);
+    wake_waiters(fs);
+    pthread_mutex_lock(&loop->lock);
+    while (loop->threads)
+        pthread_cond_wait(&loop->ended, &loop->lock);
+    pthread_mutex_unlock(&loop->lock);
+}
+
+void loop_free(struct fs *fs)
+{
+    if (fs->loop && fs->loop->stop_event >= 0)
+        close(fs->loop->stop_event);
+    free(fs->loop);
+    fs->loop = NULL;
+}
+
+void fs_request_latencies(struct fs *fs, struct histogram out[REQUEST_CLASS_COUNT])
+{
+    pthread_mutex_lock(&fs->loop->lock);
+    memcpy(out, fs->loop->latencies, sizeof fs->loop->latencies);
+    pthread_mutex_unlock(&fs->loop->lock);
+}

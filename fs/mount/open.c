@@ -1,0 +1,307 @@
+/*
+ * Opening a buffer, as a stream or as a view, and who may have it open beside a library view.
+ *
+ * The kernel refuses to mix passthrough and other handles on one inode, so every open joins the
+ * mode that the inode is in, and the engine keeps a view until its last mapping is gone.
+ */
+#include "fs/mount/internal.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* libfuse's wrappers need a request at hand, and Debian 12's kernel headers predate these. */
+struct backing_map {
+    int32_t descriptor;
+    uint32_t flags;
+    uint64_t padding;
+};
+#define BACKING_OPEN _IOW(229, 1, struct backing_map)
+#define BACKING_CLOSE _IOW(229, 2, uint32_t)
+
+static int register_backing(struct fs *fs, int descriptor)
+{
+    if (descriptor < 0)
+        return descriptor;
+    int id = ioctl(fs->device, BACKING_OPEN, &(struct backing_map){.descriptor = descriptor});
+    id = id > 0 ? id : -errno;
+    close(descriptor);
+    return id;
+}
+
+bool backing_files_work(struct fs *fs)
+{
+    int id = register_backing(fs, memfd_create("probe", MFD_CLOEXEC));
+    return id > 0 && ioctl(fs->device, BACKING_CLOSE, &id) == 0;
+}
+
+static struct sharing *share(struct fs *fs, struct node *node)
+{
+    if (!node->sharing && (node->sharing = calloc(1, sizeof *node->sharing))) {
+        node->sharing->node = node;
+        list_init(&node->sharing->handles);
+        list_append(&fs->shared_nodes, &node->sharing->link);
+    }
+    if (node->sharing)
+        node->sharing->users++;
+    return node->sharing;
+}
+
+/* Returns whether the broker waits for this. */
+static bool unshare_node(struct fs *fs, struct node *node)
+{
+    struct sharing *sharing = node->sharing;
+    bool refused_a_view = sharing->refused_a_view;
+    sharing->refused_a_view = false;
+    if (fs->waiters)
+        pthread_cond_broadcast(&fs->changed);
+    if (!--sharing->users) {
+        list_remove(&sharing->link);
+        free(sharing);
+        node->sharing = NULL;
+    }
+    return refused_a_view;
+}
+
+int node_begin_library_view(struct fs *fs, struct node *node, bool writable)
+{
+    fs_lock(fs);
+    struct sharing *sharing = node->sharing;
+    int error = 0;
+    if (sharing && (sharing->opening || sharing->writers || (writable && sharing->streams))) {
+        sharing->refused_a_view = true;
+        error = -EBUSY;
+    } else if ((sharing = share(fs, node))) {
+        ++*(writable ? &sharing->library_writers : &sharing->library_readers);
+    } else {
+        error = -ENOMEM;
+    }
+    fs_unlock(fs);
+    return error;
+}
+
+void node_end_library_view(struct fs *fs, struct node *node, bool writable)
+{
+    if (writable)
+        node_modified(fs, node);
+    fs_lock(fs);
+    struct sharing *sharing = node->sharing;
+    bool refused_a_view = sharing->refused_a_view && sharing->users > 1;
+    --*(writable ? &sharing->library_writers : &sharing->library_readers);
+    unshare_node(fs, node);
+    if (refused_a_view)
+        sharing->refused_a_view = true;
+    fs_unlock(fs);
+}
+
+struct opening {
+    fuse_req_t request;
+    struct fs *fs;
+    struct handle *handle;
+    struct sharing *sharing;
+    struct wait *wait;
+    uint64_t started, deadline;
+    enum whole_view_policy policy;
+};
+
+/* How long the open should go on waiting for its turn: 0 if it need not. */
+static uint64_t blocked_until(const struct opening *opening)
+{
+    const struct sharing *sharing = opening->sharing;
+    const struct node *node = sharing->node;
+    bool writes = opening->handle->access != O_RDONLY;
+    if (sharing->opening || sharing->library_writers || (writes && sharing->library_readers))
+        return opening->deadline;
+    if (opening->fs->passthrough && node->record.access == ACCESS_VIEW && sharing->streams)
+        return opening->started + RELEASE_GRACE;
+    /* A writer that joined a view which has been closed already would be held to the pin budget. */
+    if (writes && sharing->passthroughs && node->record.access != ACCESS_VIEW &&
+        clock_now() < opening->started + SECOND && whole_view_is_abandoned(node->buffer))
+        return UINT64_MAX;
+    return 0;
+}
+
+static int take_turn(struct opening *opening)
+{
+    struct sharing *sharing = opening->sharing;
+    int error = 0;
+    for (uint64_t until; !error && (until = blocked_until(opening));) {
+        opening->wait->patient = clock_now() < opening->started + RELEASE_GRACE;
+        error = fs_wait(opening->fs, opening->wait, until);
+    }
+    opening->wait->patient = true;
+    if (error)
+        return error;
+    uint32_t access = sharing->node->record.access;
+    bool alone = !sharing->streams && !sharing->library_readers;
+    sharing->opening = true;
+    opening->policy = access == ACCESS_VIEW ? VIEW_ALWAYS
+                      : access == ACCESS_AUTO && alone && opening->handle->access == O_RDONLY
+                          ? VIEW_IF_CHEAP
+                          : VIEW_JOIN;
+    return 0;
+}
+
+/* Without passthrough, `access=view` still unspills and pins, and the handle is a stream. */
+static int pin(struct opening *opening)
+{
+    struct fs *fs = opening->fs;
+    struct handle *handle = opening->handle;
+    bool maps_host_file = fs->passthrough;
+    if (!maps_host_file && opening->policy != VIEW_ALWAYS)
+        return 0;
+    int error;
+    do {
+        error = whole_view_open(handle->node->buffer, opening->policy,
+                                maps_host_file && handle->access == O_RDWR, opening->wait);
+        if (error == -EAGAIN || error == -EBUSY) {
+            fs_lock(fs);
+            opening->wait->patient = clock_now() < opening->started + RELEASE_GRACE;
+            error = fs_wait(fs, opening->wait, opening->deadline);
+            opening->wait->patient = true;
+            fs_unlock(fs);
+            error = error ? error : -EAGAIN;
+        }
+    } while (error == -EAGAIN);
+    handle->pins = !error;
+    handle->passthrough = !error && maps_host_file;
+    return error == -ENOENT ? 0 : error == -E2BIG ? -ENOSPC : error;
+}
+
+static void count_handle(struct sharing *sharing, const struct handle *handle, unsigned change)
+{
+    *(handle->passthrough ? &sharing->passthroughs : &sharing->streams) += change;
+    sharing->writers += handle->access != O_RDONLY ? change : 0;
+    sharing->mappable_writers += handle->access == O_RDWR && !handle->passthrough ? change : 0;
+}
+
+static int finish(struct opening *opening, struct fuse_file_info *file)
+{
+    struct sharing *sharing = opening->sharing;
+    struct handle *handle = opening->handle;
+    if (handle->passthrough && !sharing->passthroughs) {
+        sharing->backing_id = register_backing(opening->fs, whole_view_descriptor(handle->node->buffer));
+        if (sharing->backing_id < 0)
+            return sharing->backing_id;
+    }
+#ifdef FUSE_CAP_PASSTHROUGH
+    file->backing_id = handle->passthrough ? sharing->backing_id : 0;
+#endif
+    /* Direct I/O takes write() to us even on a view, where it is charged. */
+    file->direct_io = handle->passthrough ? handle->access != O_RDONLY : opening->fs->direct_mmap;
+    file->fh = (uintptr_t)handle;
+    count_handle(sharing, handle, 1);
+    list_append(&sharing->handles, &handle->link);
+    return 0;
+}
+
+static int open_in_turn(struct opening *opening, struct fuse_file_info *file, bool created)
+{
+    struct fs *fs = opening->fs;
+    struct node *node = opening->handle->node;
+    struct caller caller = caller_of(opening->request);
+    fs_unlock(fs);
+    int error = file->flags & O_TRUNC && !created ? file_truncate(opening->request, node, 0) : 0;
+    if (!error) {
+        lore_note_access(fs, node, &caller, created ? LORE_CREATE : LORE_OPEN,
+                         file->flags & ~(O_TRUNC | O_CREAT), opening->wait);
+        error = pin(opening);
+    }
+    fs_lock(fs);
+    if (!error && (error = finish(opening, file)) && opening->handle->pins)
+        whole_view_close(node->buffer);
+    opening->sharing->opening = false;
+    if (fs->waiters)
+        pthread_cond_broadcast(&fs->changed);
+    return error;
+}
+
+/* On success, the handle takes over the caller's hold on the node. */
+int handle_open(fuse_req_t request, struct node *node, struct fuse_file_info *file, bool created)
+{
+    struct fs *fs = fs_of(request);
+    struct opening opening = {request, fs, malloc(sizeof(struct handle)), .wait = request_wait(), .started = clock_now()};
+    if (!opening.handle)
+        return -ENOMEM;
+    *opening.handle = (struct handle){.node = node, .pid = caller_of(request).pid, .access = file->flags & O_ACCMODE};
+    /* With O_TRUNC the kernel holds the inode's lock, and a long wait would block the directory. */
+    opening.deadline = opening.started + (file->flags & O_TRUNC ? RELEASE_GRACE : fs->config.tiers.wait);
+    fs_lock(fs);
+    int error = (opening.sharing = share(fs, node)) ? take_turn(&opening) : -ENOMEM;
+    if (!error)
+        error = open_in_turn(&opening, file, created);
+    bool retry = opening.sharing && (error ? unshare_node(fs, node) : opening.sharing->refused_a_view);
+    fs_unlock(fs);
+    if (retry)
+        broker_retry(fs);
+    if (error)
+        free(opening.handle);
+    return error;
+}
+
+void handle_close(struct fs *fs, struct handle *handle)
+{
+    struct node *node = handle->node;
+    if (handle->passthrough && handle->access == O_RDWR)
+        node_modified(fs, node); /* stores through its mappings were never seen */
+    fs_lock(fs);
+    struct sharing *sharing = node->sharing;
+    if (handle->pins)
+        whole_view_close(node->buffer);
+    count_handle(sharing, handle, -1u);
+    list_remove(&handle->link);
+    if (handle->passthrough && !sharing->passthroughs)
+        ioctl(fs->device, BACKING_CLOSE, &sharing->backing_id);
+    if (node->record_stale && node->record.links)
+        node_save(fs, node, &node->record);
+    bool retry = unshare_node(fs, node);
+    fs_unlock(fs);
+    if (retry && fs->broker)
+        broker_retry(fs);
+    free(handle);
+    node_release(fs, node);
+}
+
+void handles_close_all(struct fs *fs)
+{
+    struct sharing *sharing;
+    list_for_each_safe (sharing, &fs->shared_nodes, link) {
+        for (unsigned left = sharing->streams + sharing->passthroughs; left; left--)
+            handle_close(fs, container_of(sharing->handles.next, struct handle, link));
+    }
+}
+
+static void on_open(fuse_req_t request, fuse_ino_t inode, struct fuse_file_info *file)
+{
+    struct fs *fs = fs_of(request);
+    struct node *node;
+    if (inspect_owns(inode)) {
+        inspect_open(request, inode, file);
+        return;
+    }
+    int error = node_get(fs, inode, &node);
+    if (!error && (error = node->buffer ? handle_open(request, node, file, false) : -EINVAL))
+        node_release(fs, node);
+    if (error)
+        fuse_reply_err(request, -error);
+    else if (fuse_reply_open(request, file) != 0)
+        handle_close(fs, handle_of(file));
+}
+
+static void on_release(fuse_req_t request, fuse_ino_t inode, struct fuse_file_info *file)
+{
+    if (inspect_owns(inode)) {
+        inspect_release(request, file);
+        return;
+    }
+    handle_close(fs_of(request), handle_of(file));
+    fuse_reply_err(request, 0);
+}
+
+void add_open_operations(struct fuse_lowlevel_ops *operations)
+{
+    operations->open = on_open;
+    operations->release = on_release;
+}

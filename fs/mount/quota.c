@@ -1,0 +1,169 @@
+/* Directory quotas. A file is charged to the nearest quota above its first name. */
+#include "fs/mount/internal.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+static int charge_to_parent(struct fs *fs, struct node *node, struct node *parent, void *context)
+{
+    (void)fs;
+    (void)context;
+    if (node->buffer)
+        return buffer_set_account(node->buffer, parent->account);
+    if (node->has_quota) {
+        account_set_parent(node->account, parent->account);
+        return TREE_SKIP;
+    }
+    if (!node->account || node->account == parent->account)
+        return TREE_SKIP;
+    account_retain(parent->account);
+    account_release(node->account);
+    node->account = parent->account;
+    return 0;
+}
+
+int quota_follow_parent(struct fs *fs, struct node *node)
+{
+    struct node *parent = fs->quota_roots.count ? tree_parent(fs, node) : NULL;
+    int result = parent ? charge_to_parent(fs, node, parent, NULL) : TREE_SKIP;
+    if (result == 0 && node->account)
+        result = tree_walk(fs, node, charge_to_parent, NULL);
+    return result < 0 ? result : 0;
+}
+
+static int give_account(struct fs *fs, struct node *directory)
+{
+    struct account *account = account_new(directory->account);
+    if (!account || idmap_add(&fs->quota_roots, directory)) {
+        if (account)
+            account_release(account);
+        return -ENOMEM;
+    }
+    account_release(directory->account);
+    directory->account = account;
+    directory->has_quota = true;
+    return tree_walk(fs, directory, charge_to_parent, NULL);
+}
+
+int quota_attach(struct fs *fs, struct node *directory, const struct quota_record *quota)
+{
+    int error = give_account(fs, directory);
+    if (!error) {
+        account_impose_quota(directory->account, TIER_HOST, quota->host);
+        account_impose_quota(directory->account, TIER_DISK, quota->disk);
+    }
+    return error;
+}
+
+static struct quota_record quota_of(struct account *account)
+{
+    struct tier_usage usage[TIER_COUNT];
+    account_usage(account, usage);
+    return (struct quota_record){usage[TIER_HOST].quota, usage[TIER_DISK].quota};
+}
+
+static bool is_unlimited(struct quota_record quota)
+{
+    return quota.host == NO_QUOTA && quota.disk == NO_QUOTA;
+}
+
+static int record_quota(struct fs *fs, struct node *directory)
+{
+    struct quota_record quota = quota_of(directory->account);
+    struct batch batch = {0};
+    if (is_unlimited(quota))
+        batch_delete_named(&batch, directory->inode, RECORD_QUOTA, "");
+    else
+        batch_put_named(&batch, directory->inode, RECORD_QUOTA, "", &quota, sizeof quota);
+    return catalog_commit(fs->catalog, &batch);
+}
+
+/* The kernel holds the directory's lock, so no other quota_set runs on it. */
+int quota_set(struct fs *fs, struct node *directory, enum tier tier, uint64_t quota, struct wait *wait)
+{
+    if (directory->inode == ROOT_INODE)
+        return quota == NO_QUOTA ? -EINVAL : account_set_quota(tiers_root_account(fs->tiers), tier, quota, wait);
+    fs_lock(fs);
+    int error = directory->has_quota ? 0 : give_account(fs, directory);
+    struct account *account = directory->account;
+    struct quota_record former = quota_of(account);
+    fs_unlock(fs);
+    if (!error)
+        error = account_set_quota(account, tier, quota, wait);
+    fs_lock(fs);
+    if (!error && (error = record_quota(fs, directory)))
+        account_impose_quota(account, tier, tier == TIER_HOST ? former.host : former.disk);
+    if (directory->has_quota && is_unlimited(quota_of(account))) {
+        directory->has_quota = false;
+        quota_follow_parent(fs, directory);
+        idmap_remove(&fs->quota_roots, directory->inode);
+    }
+    fs_unlock(fs);
+    return error;
+}
+
+/* What a rename carries from one account to another. */
+struct load {
+    uint64_t used[TIER_COUNT], pinned;
+    uint64_t *resident;
+    size_t count, capacity;
+};
+
+static int weigh(struct fs *fs, struct node *node, struct node *parent, void *context)
+{
+    struct load *load = context;
+    struct buffer_info info;
+    (void)fs;
+    (void)parent;
+    if (!node->buffer)
+        return 0;
+    buffer_info(node->buffer, &info);
+    load->used[TIER_HOST] += info.bytes[TIER_HOST];
+    load->used[TIER_DISK] += info.bytes[TIER_DISK];
+    load->pinned += info.pinned;
+    if (!info.bytes[TIER_HOST])
+        return 0;
+    if (load->count == load->capacity) {
+        uint64_t *grown = realloc(load->resident, (load->capacity * 2 + 16) * sizeof *grown);
+        if (!grown)
+            return -ENOMEM;
+        load->resident = grown;
+        load->capacity = load->capacity * 2 + 16;
+    }
+    load->resident[load->count++] = node->inode;
+    return 0;
+}
+
+static int try_to_admit(struct fs *fs, struct node *node, uint64_t to_directory, struct load *load)
+{
+    fs_lock(fs);
+    struct node *from = fs->quota_roots.count ? tree_parent(fs, node) : NULL;
+    struct node *to = node_find(fs, to_directory);
+    int error = 0;
+    if (from && to && from->account != to->account) {
+        error = node->account ? tree_walk(fs, node, weigh, load) : weigh(fs, node, NULL, load);
+        if (!error)
+            error = account_admit(from->account, to->account, load->used, load->pinned);
+    }
+    fs_unlock(fs);
+    return error;
+}
+
+int quota_admit_move(struct fs *fs, struct node *node, uint64_t to_directory, struct wait *wait)
+{
+    struct load load = {0};
+    int error = try_to_admit(fs, node, to_directory, &load);
+    if (error == -EAGAIN) {
+        for (size_t i = 0; i < load.count; i++) {
+            struct node *file = node_hold(fs, load.resident[i]);
+            if (file) {
+                buffer_move(file->buffer, TIER_DISK, wait);
+                node_release(fs, file);
+            }
+        }
+        load = (struct load){.resident = load.resident, .capacity = load.capacity};
+        error = try_to_admit(fs, node, to_directory, &load);
+    }
+    free(load.resident);
+    return error == -EAGAIN ? -EDQUOT : error;
+}

@@ -1,0 +1,159 @@
+/* Connects a loaded filesystem to the kernel, and runs it until it is unmounted. */
+#include "fs/mount/internal.h"
+#include "fs/mount/mount.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+/* Parked writebacks count against this, and RELEASE queues behind it. */
+#define MAX_BACKGROUND 4096
+
+#ifdef FUSE_CAP_PASSTHROUGH
+static bool want(struct fuse_conn_info *connection, uint64_t feature)
+{
+    return fuse_set_feature_flag(connection, feature);
+}
+
+static void refuse(struct fuse_conn_info *connection, uint64_t feature)
+{
+    fuse_unset_feature_flag(connection, feature);
+}
+#else
+static bool want(struct fuse_conn_info *connection, unsigned feature)
+{
+    connection->want |= connection->capable & feature;
+    return connection->capable & feature;
+}
+
+static void refuse(struct fuse_conn_info *connection, unsigned feature)
+{
+    connection->want &= ~feature;
+}
+#endif
+
+static void on_init(void *context, struct fuse_conn_info *connection)
+{
+    struct fs *fs = context;
+    connection->max_write = 1 << 20;
+    connection->max_read = fs->config.max_read;
+    connection->max_background = MAX_BACKGROUND;
+    connection->congestion_threshold = MAX_BACKGROUND / 4 * 3;
+    want(connection, FUSE_CAP_PARALLEL_DIROPS);
+    refuse(connection, FUSE_CAP_AUTO_INVAL_DATA);
+    refuse(connection, FUSE_CAP_HANDLE_KILLPRIV);
+    refuse(connection, FUSE_CAP_ASYNC_DIO);
+#ifdef FUSE_CAP_OVER_IO_URING
+    refuse(connection, FUSE_CAP_OVER_IO_URING);
+#endif
+#ifdef FUSE_CAP_PASSTHROUGH
+    struct tiers_stats stats;
+    tiers_stats(fs->tiers, &stats);
+    fs->direct_mmap = want(connection, FUSE_CAP_DIRECT_IO_ALLOW_MMAP);
+    fs->passthrough = fs->direct_mmap && stats.can_view && geteuid() == 0 && want(connection, FUSE_CAP_PASSTHROUGH);
+#endif
+}
+
+static int open_session(struct fs *fs, struct failure *failure)
+{
+    struct fuse_lowlevel_ops operations = {.init = on_init};
+    char *words[3] = {"spillfs"}, device[32];
+    struct fuse_args arguments = FUSE_ARGS_INIT(1, words);
+    add_name_operations(&operations);
+    add_rename_operations(&operations);
+    add_directory_operations(&operations);
+    add_attribute_operations(&operations);
+    add_open_operations(&operations);
+    add_data_operations(&operations);
+    add_xattr_operations(&operations);
+    char options[64];
+    snprintf(options, sizeof options, "-omax_read=%u%s%s", fs->config.max_read,
+             fs->config.allow_root ? ",allow_root" : "", fs->config.debug ? ",debug" : "");
+    words[arguments.argc++] = options;
+    fs->session = fuse_session_new(&arguments, &operations, sizeof operations, fs);
+    fuse_opt_free_args(&arguments);
+    if (!fs->session)
+        return fail(failure, -ENOMEM, "cannot start a FUSE session");
+    int result = kernel_mount(&fs->config, failure);
+    if (result < 0)
+        return result;
+    fs->device = result;
+    snprintf(device, sizeof device, "/dev/fd/%d", fs->device);
+    return fuse_session_mount(fs->session, device) ? fail(failure, -EIO, "cannot start a FUSE session") : 0;
+}
+
+enum { ENDED, SIGNALLED, READY, EVENT_COUNT };
+
+static void run(struct pollfd events[EVENT_COUNT], void (*ready)(void *context), void *context)
+{
+    while (!events[ENDED].revents && !events[SIGNALLED].revents) {
+        if (poll(events, READY + (ready != NULL), -1) > 0 && ready && events[READY].revents) {
+            ready(context);
+            ready = NULL;
+        }
+    }
+}
+
+/* If it has been unmounted from outside, whatever is at the mountpoint now is not ours. */
+static void unmount_if_ours(struct fs *fs)
+{
+    struct pollfd connection = {fs->device, 0, 0};
+    char source[PATH_MAX];
+    if (poll(&connection, 1, 0) == 0 && kernel_mount_source(fs->config.mountpoint, source, sizeof source) &&
+        strcmp(source, fs->config.source) == 0)
+        kernel_unmount(fs->config.mountpoint, true);
+}
+
+static int serve_mounted(struct fs *fs, void (*ready)(void *context), void *context, struct failure *failure)
+{
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGTERM);
+    sigaddset(&signals, SIGINT);
+    sigaddset(&signals, SIGHUP);
+    struct pollfd events[EVENT_COUNT] = {
+        [ENDED] = {eventfd(0, EFD_CLOEXEC), POLLIN, 0},
+        [SIGNALLED] = {signalfd(-1, &signals, SFD_CLOEXEC), POLLIN, 0},
+        [READY] = {eventfd(0, EFD_CLOEXEC), POLLIN, 0},
+    };
+    int error = events[ENDED].fd < 0 || events[SIGNALLED].fd < 0 || events[READY].fd < 0
+                    ? -EMFILE
+                    : loop_start(fs, events[ENDED].fd, events[READY].fd);
+    if (error)
+        fail(failure, error, "cannot serve: %s", strerror(-error));
+    else if (!(error = metrics_start(fs, failure)))
+        run(events, ready, context);
+    unmount_if_ours(fs);
+    metrics_stop(fs);
+    loop_stop(fs);
+    loop_free(fs);
+    for (size_t i = 0; i < EVENT_COUNT; i++)
+        if (events[i].fd >= 0)
+            close(events[i].fd);
+    return error;
+}
+
+int fs_serve(struct fs *fs, void (*ready)(void *context), void *context, struct failure *failure)
+{
+    int error = lore_start(fs, failure);
+    if (error)
+        return error;
+    if (!(error = broker_start(fs, failure))) {
+        if (!(error = open_session(fs, failure)))
+            error = serve_mounted(fs, ready, context, failure);
+        else if (fs->device >= 0)
+            unmount_if_ours(fs);
+        broker_stop(fs);
+        fs->broker = NULL;
+    }
+    lore_stop(fs);
+    handles_close_all(fs);
+    if (fs->session)
+        fuse_session_destroy(fs->session);
+    fs->session = NULL;
+    return error;
+}

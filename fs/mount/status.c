@@ -1,0 +1,191 @@
+/* The status as JSON. Its keys are an interface: add, and never rename. */
+#include "fs/common/json_text.h"
+#include "fs/mount/internal.h"
+#include "tiers/device_store.h"
+
+#include <string.h>
+#include <unistd.h>
+
+#define LARGEST_COUNT 10
+#define MAX_PINS_SHOWN 1000
+
+static json_t *number(uint64_t value)
+{
+    return value == NO_QUOTA ? json_null() : json_integer((json_int_t)value);
+}
+
+static json_t *path_of(struct fs *fs, const struct node *node)
+{
+    char path[PATH_MAX];
+    node_describe(fs->catalog, node->inode, path, sizeof path);
+    return json_text(path);
+}
+
+static json_t *usage_json(const struct tier_usage *usage)
+{
+    return json_pack("{so so so so so}", "quota", number(usage->quota), "used", number(usage->used), "peak",
+                     number(usage->peak), "pinned", number(usage->pinned), "workspaces", number(usage->workspaces));
+}
+
+static json_t *tiers_json(const struct tiers_stats *stats)
+{
+    json_t *host = usage_json(&stats->usage[TIER_HOST]), *disk = usage_json(&stats->usage[TIER_DISK]);
+    json_object_set_new(host, "staging", number(stats->staging));
+    json_object_set_new(host, "unsaved", number(stats->usage[TIER_HOST].unsaved));
+    json_object_set_new(disk, "logical", number(stats->disk_logical));
+    json_object_set_new(disk, "freeing", number(stats->disk_freeing));
+    return json_pack("{so so so}", "device", usage_json(&stats->usage[TIER_DEVICE]), "host", host, "disk", disk);
+}
+
+static json_t *moved_json(const struct tiers_counters *counters)
+{
+    json_t *moved = json_object();
+    for (int from = 0; from < TIER_COUNT; from++) {
+        for (int to = 0; to < TIER_COUNT; to++) {
+            char key[32];
+            snprintf(key, sizeof key, "%s_to_%s", placement_name(from), placement_name(to));
+            if (from != to)
+                json_object_set_new(moved, key, number(counters->moved[from][to]));
+        }
+    }
+    return moved;
+}
+
+static json_t *errors_json(const struct tiers_counters *counters)
+{
+    return json_pack("{so so so so so so}", "spill", number(counters->spill_errors), "read",
+                     number(counters->read_errors), "checksum", number(counters->checksum_errors), "checkpoint",
+                     number(counters->checkpoint_errors), "device", number(counters->device_errors), "timeout",
+                     number(counters->timeouts));
+}
+
+static json_t *tenants_json(struct fs *fs)
+{
+    json_t *tenants = json_array();
+    struct tier_usage usage[TIER_COUNT];
+    struct node *node;
+    for (size_t at = 0; (node = idmap_next(&fs->quota_roots, &at));) {
+        account_usage(node->account, usage);
+        json_array_append_new(tenants, json_pack("{so s{so so}}", "path", path_of(fs, node), "tiers", "host",
+                                                 usage_json(&usage[TIER_HOST]), "disk", usage_json(&usage[TIER_DISK])));
+    }
+    return tenants;
+}
+
+static json_t *open_pins_json(struct fs *fs)
+{
+    json_t *pins = json_array();
+    struct sharing *sharing;
+    struct handle *handle;
+    struct buffer_info info;
+    list_for_each (sharing, &fs->shared_nodes, link) {
+        list_for_each (handle, &sharing->handles, link) {
+            if (!handle->pins || json_array_size(pins) >= MAX_PINS_SHOWN)
+                continue;
+            buffer_info(handle->node->buffer, &info);
+            json_array_append_new(pins, json_pack("{si so ss so sb ss}", "pid", handle->pid, "path",
+                                                  path_of(fs, handle->node), "tier", "host", "bytes", number(info.pinned),
+                                                  "writable", handle->access != O_RDONLY, "kind", "open"));
+        }
+    }
+    return pins;
+}
+
+static json_t *largest_json(struct fs *fs)
+{
+    struct {
+        struct node *node;
+        uint64_t bytes;
+    } top[LARGEST_COUNT + 1] = {0};
+    struct node *node;
+    for (size_t at = 0; (node = idmap_next(&fs->nodes, &at));) {
+        uint64_t bytes = 0;
+        size_t place = LARGEST_COUNT;
+        if (node->buffer)
+            buffer_size(node->buffer, &bytes);
+        for (; place && bytes > top[place - 1].bytes; place--)
+            top[place] = top[place - 1];
+        top[place].node = node;
+        top[place].bytes = bytes;
+    }
+    json_t *largest = json_array();
+    struct buffer_info info;
+    for (size_t i = 0; i < LARGEST_COUNT && top[i].bytes; i++) {
+        buffer_info(top[i].node->buffer, &info);
+        json_array_append_new(largest, json_pack("{so so ss so so so}", "path", path_of(fs, top[i].node), "size",
+                               number(info.size), "tier", placement_name(info.placement), "device_bytes",
+                               number(info.bytes[TIER_DEVICE]), "host_bytes", number(info.bytes[TIER_HOST]),
+                               "disk_bytes", number(info.bytes[TIER_DISK])));
+    }
+    return largest;
+}
+
+json_t *fs_status(struct fs *fs)
+{
+    static const char *const compressions[] = {"auto", "always", "never"};
+    const struct tiers_config *config = &fs->config.tiers;
+    struct tiers_stats stats;
+    tiers_stats(fs->tiers, &stats);
+    fs_lock(fs);
+    uint64_t files = fs->nodes.count - 1, waiters = stats.waiters + fs->waiters;
+    json_t *tenants = tenants_json(fs), *pins = open_pins_json(fs), *largest = largest_json(fs);
+    fs_unlock(fs);
+    if (pins)
+        broker_report(fs, pins, &waiters);
+    const struct {
+        const char *key;
+        json_t *value;
+    } fields[] = {
+        {"version", json_string(SPILLFS_VERSION)},
+        {"pid", json_integer(getpid())},
+        {"mountpoint", json_text(fs->config.mountpoint)},
+        {"state_dir", json_text(config->state_dir)},
+        {"host_dir", json_text(stats.host_dir)},
+        {"uptime_seconds", json_real((double)(clock_now() - fs->started_at) / SECOND)},
+        {"passthrough", json_boolean(fs->passthrough)},
+        {"direct_mmap", json_boolean(fs->direct_mmap)},
+        {"huge_pages", json_boolean(stats.huge_pages)},
+        {"libfuse", json_string(fuse_pkgversion())},
+        {"compress", json_string(compressions[config->compression])},
+        {"wait_seconds", json_real((double)config->wait / SECOND)},
+        {"device", config->device_store ? json_text(config->device_store->name) : json_null()},
+        {"files", number(files)},
+        {"buffers", number(stats.buffers)},
+        {"waiters", number(waiters)},
+        {"tiers", tiers_json(&stats)},
+        {"moved", moved_json(&stats.counters)},
+        {"disk_io", json_pack("{so so}", "written", number(stats.counters.disk_written), "read", number(stats.counters.disk_read))},
+        {"errors", errors_json(&stats.counters)},
+        {"checkpoints", number(stats.counters.checkpoints)},
+        {"tenants", tenants},
+        {"pins", pins},
+        {"largest", largest},
+        {"lore", lore_report(fs)},
+    };
+    json_t *status = json_object();
+    int failed = 0;
+    for (size_t i = 0; i < sizeof fields / sizeof *fields; i++)
+        failed |= json_object_set_new(status, fields[i].key, fields[i].value);
+    if (!failed)
+        return status;
+    json_decref(status);
+    return NULL;
+}
+
+void status_hide_from(struct fs *fs, json_t *status, const struct caller *caller)
+{
+    static const char *const lists[] = {"tenants", "pins", "largest"};
+    if (caller_is_owner(caller))
+        return;
+    fs_lock(fs);
+    for (size_t i = 0; i < sizeof lists / sizeof *lists; i++) {
+        json_t *list = json_object_get(status, lists[i]);
+        for (size_t at = json_array_size(list); at--;) {
+            const char *path = json_string_value(json_object_get(json_array_get(list, at), "path"));
+            struct node *node = path ? tree_resolve(fs, path) : NULL;
+            if (path && *path == '/' && !(node && tree_is_visible(fs, node, caller)))
+                json_array_remove(list, at);
+        }
+    }
+    fs_unlock(fs);
+}

@@ -1,0 +1,86 @@
+/* Walks the namespace, downwards and upwards. */
+#include "fs/mount/internal.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct pending {
+    struct step {
+        uint64_t inode, parent, position;
+    } * steps;
+    size_t count, capacity;
+};
+
+static int push(void *context, const struct entry *entry)
+{
+    struct pending *pending = context;
+    if (pending->count == pending->capacity) {
+        size_t capacity = pending->capacity * 2 + 64;
+        struct step *steps = realloc(pending->steps, capacity * sizeof *steps);
+        if (!steps)
+            return -ENOMEM;
+        pending->steps = steps;
+        pending->capacity = capacity;
+    }
+    pending->steps[pending->count++] = (struct step){entry->inode, entry->parent, entry->position};
+    return 0;
+}
+
+static bool is_first_name(struct fs *fs, const struct node *node, const struct step *step)
+{
+    struct entry first;
+    return S_ISDIR(node->record.mode) || node->record.links == 1 ||
+           (catalog_first_link(fs->catalog, node->inode, &first) == 0 &&
+            first.parent == step->parent && first.position == step->position);
+}
+
+int tree_walk(struct fs *fs, struct node *top, tree_visitor *visit, void *context)
+{
+    struct pending pending = {0};
+    int result = catalog_list(fs->catalog, top->inode, 0, push, &pending);
+    while (result >= 0 && pending.count) {
+        struct step step = pending.steps[--pending.count];
+        struct node *node = node_find(fs, step.inode);
+        if (!node || !is_first_name(fs, node, &step))
+            continue;
+        result = visit(fs, node, node_find(fs, step.parent), context);
+        if (result == 0 && S_ISDIR(node->record.mode))
+            result = catalog_list(fs->catalog, node->inode, 0, push, &pending);
+    }
+    free(pending.steps);
+    return result < 0 ? result : 0;
+}
+
+struct node *tree_parent(struct fs *fs, const struct node *node)
+{
+    struct entry entry;
+    return catalog_first_link(fs->catalog, node->inode, &entry) ? NULL : node_find(fs, entry.parent);
+}
+
+struct node *tree_resolve(struct fs *fs, const char *path)
+{
+    uint64_t inode = ROOT_INODE;
+    for (char *rest = strdupa(path), *name; (name = strsep(&rest, "/"));)
+        if (*name && (strlen(name) > NAME_MAX || catalog_lookup(fs->catalog, inode, name, &inode)))
+            return NULL;
+    return node_find(fs, inode);
+}
+
+bool tree_is_visible(struct fs *fs, const struct node *node, const struct caller *caller)
+{
+    if (caller_is_owner(caller))
+        return true;
+    while (node->inode != ROOT_INODE) {
+        if (!(node = tree_parent(fs, node)))
+            return false;
+        const struct inode_record *record = &node->record;
+        /* Supplementary groups are unknown, so a stranger needs both the group's and others' bits. */
+        uint32_t bits = record->uid == caller->uid   ? record->mode >> 6
+                        : record->gid == caller->gid ? record->mode >> 3
+                                                     : record->mode & record->mode >> 3;
+        if ((bits & (S_IROTH | S_IXOTH)) != (S_IROTH | S_IXOTH))
+            return false;
+    }
+    return true;
+}
