@@ -42,7 +42,20 @@ int catalog_grow(struct catalog *catalog, size_t size)
     return catalog_error(result);
 }
 
-static int open_env(const char *path, unsigned flags, size_t size, MDB_env **env)
+/* Even the unnamed table has to be opened once: that is what sets its key order. */
+static int open_table(MDB_env *env, MDB_dbi *table)
+{
+    MDB_txn *txn;
+    int result = mdb_txn_begin(env, NULL, MDB_RDONLY, &txn);
+    if (result)
+        return result;
+    result = mdb_dbi_open(txn, NULL, 0, table);
+    mdb_txn_abort(txn);
+    return result;
+}
+
+static int open_env(struct catalog *catalog, const char *path, unsigned flags, size_t size,
+                    MDB_env **env)
 {
     int descriptor, result = mdb_env_create(env);
     if (result)
@@ -50,6 +63,8 @@ static int open_env(const char *path, unsigned flags, size_t size, MDB_env **env
     result = mdb_env_set_mapsize(*env, size);
     if (!result)
         result = mdb_env_open(*env, path, flags | MDB_NOSUBDIR | MDB_NOLOCK | MDB_NOTLS, 0600);
+    if (!result)
+        result = open_table(*env, &catalog->table);
     if (result) {
         mdb_env_close(*env);
         *env = NULL;
@@ -69,7 +84,7 @@ static size_t file_size(const char *path)
 static int open_live(struct catalog *catalog, const char *path, size_t size)
 {
     MDB_txn *txn;
-    int error = open_env(path, MDB_NOSYNC | MDB_WRITEMAP, size, &catalog->live);
+    int error = open_env(catalog, path, MDB_NOSYNC | MDB_WRITEMAP, size, &catalog->live);
     if (!error)
         error = catalog_grow(catalog, size);
     if (!error)
@@ -78,9 +93,8 @@ static int open_live(struct catalog *catalog, const char *path, size_t size)
         return error;
     MDB_cursor *cursor;
     MDB_val key;
-    error = catalog_error(mdb_dbi_open(txn, NULL, 0, &catalog->table));
-    if (!error)
-        error = catalog_error(mdb_cursor_open(txn, catalog->table, &cursor));
+
+    error = catalog_error(mdb_cursor_open(txn, catalog->table, &cursor));
     if (!error) {
         if (mdb_cursor_get(cursor, &key, NULL, MDB_LAST) == 0)
             catalog->highest_inode = key_u64_at(&key, 0);
@@ -94,7 +108,9 @@ static int open_live(struct catalog *catalog, const char *path, size_t size)
 /* Only LMDB's two header pages say how far the file should reach, and they have no checksum. */
 static bool header_is_plausible(const char *path)
 {
-    enum { PAGE_SIZE_OFFSET = 40 };
+    enum {
+        PAGE_SIZE_OFFSET = 40
+    };
     uint32_t sizes[2] = {0};
     uint32_t page_size = (uint32_t)sysconf(_SC_PAGESIZE);
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
@@ -109,9 +125,10 @@ static bool header_is_plausible(const char *path)
 static int open_durable(struct catalog *catalog, bool copy, bool salvage)
 {
     const char *path = catalog->durable_path;
-    int error = header_is_plausible(path)
-                    ? open_env(path, 0, file_size(path) + FIRST_LIVE_SIZE, &catalog->durable)
-                    : -EUCLEAN;
+    int error =
+        header_is_plausible(path)
+            ? open_env(catalog, path, 0, file_size(path) + FIRST_LIVE_SIZE, &catalog->durable)
+            : -EUCLEAN;
     if (error == -ENOMEM && salvage)
         error = -EUCLEAN;
     if (!error)
@@ -129,7 +146,7 @@ static int start_replacement(struct catalog *catalog)
         return -ENOMEM;
     }
     unlink(catalog->replacement_path);
-    return open_env(catalog->replacement_path, 0, FIRST_LIVE_SIZE, &catalog->durable);
+    return open_env(catalog, catalog->replacement_path, 0, FIRST_LIVE_SIZE, &catalog->durable);
 }
 
 int catalog_open(const char *live_path, const char *durable_path, enum catalog_source source,

@@ -81,8 +81,8 @@ static int keep(struct reading *reading, bool in_order)
 /* Returns 1 if it reached the end, 0 if damage stopped it, or an error. */
 static int walk(struct reading *reading, MDB_cursor_op start, MDB_cursor_op onward, bool salvage)
 {
-    int error = catalog_error(
-        mdb_cursor_open(reading->source, reading->catalog->table, &reading->cursor));
+    int error =
+        catalog_error(mdb_cursor_open(reading->source, reading->catalog->table, &reading->cursor));
     if (error)
         return error;
     int result = step(reading, start);

@@ -89,11 +89,12 @@ static int set_host_quota(struct account *account, uint64_t quota, struct wait *
 {
     struct tiers *tiers = account->tiers;
     bool is_root = !account->parent, growing = quota > account->host_quota;
-    if (quota < (is_root ? MIN_HOST_QUOTA : CHUNK_BYTES) || (is_root && quota > machine_memory()))
+    if (quota < (is_root ? MIN_HOST_QUOTA : CHUNK_BYTES) ||
+        (is_root && quota > host_memory_total()))
         return -EINVAL;
     if (account->limit != account->host_quota)
         return -EBUSY;
-    int error = !growing ? spill_down_to(account, quota, wait)
+    int error = !growing  ? spill_down_to(account, quota, wait)
                 : is_root ? state_resize_host(&tiers->state, quota)
                           : 0;
     if (error) {
@@ -137,8 +138,9 @@ void ledger_usage(struct account *account, struct tier_usage usage[TIER_COUNT])
 {
     const struct totals *totals = &account->totals;
     usage[TIER_DEVICE] = (struct tier_usage){0};
-    usage[TIER_HOST] = (struct tier_usage){account->host_quota, (uint64_t)totals->host, account->host_peak,
-                            (uint64_t)totals->pinned, (uint64_t)totals->workspaces, (uint64_t)totals->unsaved};
+    usage[TIER_HOST] = (struct tier_usage){account->host_quota,          (uint64_t)totals->host,
+                                           account->host_peak,           (uint64_t)totals->pinned,
+                                           (uint64_t)totals->workspaces, (uint64_t)totals->unsaved};
     usage[TIER_DISK] = (struct tier_usage){
         .quota = account->disk_quota,
         .used = disk_used(account),
@@ -169,7 +171,8 @@ int account_admit(struct account *from, struct account *to, const uint64_t used[
         else if (used[TIER_HOST] && (uint64_t)to->totals.host + used[TIER_HOST] > to->limit)
             error = -EAGAIN;
         else if (to->host_quota == NO_QUOTA && used[TIER_HOST] &&
-                 (uint64_t)(to->totals.disk + to->totals.unsaved) + used[TIER_DISK] + used[TIER_HOST] >
+                 (uint64_t)(to->totals.disk + to->totals.unsaved) + used[TIER_DISK] +
+                         used[TIER_HOST] >
                      to->disk_quota)
             error = -EAGAIN;
     }
@@ -194,7 +197,8 @@ uint64_t account_pin_budget(struct account *account, enum tier tier)
 static int charge_host(struct account *account, uint64_t bytes, struct wait *wait)
 {
     const struct totals pin = {.pinned = (int64_t)bytes, .promised = (int64_t)bytes};
-    const struct totals memory = {.host = (int64_t)bytes, .workspaces = (int64_t)bytes, .promised = -(int64_t)bytes};
+    const struct totals memory = {
+        .host = (int64_t)bytes, .workspaces = (int64_t)bytes, .promised = -(int64_t)bytes};
     views_probe(account->tiers, NULL);
     int error = ledger_may_pin(account, bytes, bytes);
     if (error)

@@ -17,7 +17,8 @@ static int recount_buffer(const struct buffer *buffer, struct failure *failure)
     }
     /* A move's record runs ahead of its state, or behind it. */
     bool settled = !buffer->busy && !buffer->frozen;
-    if (charged == buffer->charged && (!settled || (recorded == buffer->recorded && unsaved == buffer->unsaved)))
+    if (charged == buffer->charged &&
+        (!settled || (recorded == buffer->recorded && unsaved == buffer->unsaved)))
         return 0;
     return fail(failure, -EUCLEAN, "inode %" PRIu64 ": its chunks do not add up", buffer->id);
 }
@@ -32,14 +33,17 @@ static int recount_account(struct account *account, struct failure *failure)
     sum.pinned = kept->workspaces + kept->promised;
     sum.promised = kept->promised;
     for (size_t at = 0; (buffer = idmap_next(&tiers->buffers, &at));)
-        for (uint32_t i = 0; i < buffer->chunk_count && account_contains(account, buffer->account); i++)
+        for (uint32_t i = 0; i < buffer->chunk_count && account_contains(account, buffer->account);
+             i++)
             chunk_add_totals(buffer->chunks[i], &sum);
     if (memcmp(&sum, kept, sizeof sum) == 0)
         return 0;
     return fail(failure, -EUCLEAN,
-                "the ledger has host %" PRId64 ", pinned %" PRId64 ", unsaved %" PRId64 ", disk %" PRId64
-                "; the chunks have %" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64,
-                kept->host, kept->pinned, kept->unsaved, kept->disk, sum.host, sum.pinned, sum.unsaved, sum.disk);
+                "the ledger has host %" PRId64 ", pinned %" PRId64 ", unsaved %" PRId64
+                ", disk %" PRId64 "; the chunks have %" PRId64 ", %" PRId64 ", %" PRId64
+                ", %" PRId64,
+                kept->host, kept->pinned, kept->unsaved, kept->disk, sum.host, sum.pinned,
+                sum.unsaved, sum.disk);
 }
 
 static int recount_disk(struct disk_store *store, struct failure *failure)
@@ -54,12 +58,14 @@ static int recount_disk(struct disk_store *store, struct failure *failure)
             logical += extent->references ? extent->length : 0;
         }
         if (stored > segment->charge)
-            return fail(failure, -EUCLEAN, "segment %016" PRIx64 " holds more than it is charged", segment->id);
+            return fail(failure, -EUCLEAN, "segment %016" PRIx64 " holds more than it is charged",
+                        segment->id);
         used += segment->charge;
     }
     if (used == store->used && logical == store->logical)
         return 0;
-    return fail(failure, -EUCLEAN, "the ledger has disk %" PRIu64 "; the segments have %" PRIu64, store->used, used);
+    return fail(failure, -EUCLEAN, "the ledger has disk %" PRIu64 "; the segments have %" PRIu64,
+                store->used, used);
 }
 
 int tiers_recount(struct tiers *tiers, struct failure *failure)
@@ -117,16 +123,18 @@ int64_t buffer_verify(struct buffer *buffer, bool record)
 {
     struct verification verification = {record, 0};
     engine_lock(buffer->tiers);
-    int error = for_chunks_in_parallel(buffer, 0, UINT32_MAX, true, verify_step, &verification, NULL);
+    int error =
+        for_chunks_in_parallel(buffer, 0, UINT32_MAX, true, verify_step, &verification, NULL);
     engine_unlock(buffer->tiers);
     return error ? error : verification.damaged;
 }
 
 static bool has_stored_sum(const struct chunk *chunk, uint32_t frame)
 {
-    return (chunk->state == CHUNK_DISK || chunk->state == CHUNK_CLEAN) && !chunk_needs_saving(chunk) &&
-           !chunk->write_pins && !chunk->lost_frames &&
-           (!chunk->extent || chunk->valid == chunk->extent->length || frame != chunk->valid / FRAME_BYTES);
+    return (chunk->state == CHUNK_DISK || chunk->state == CHUNK_CLEAN) &&
+           !chunk_needs_saving(chunk) && !chunk->write_pins && !chunk->lost_frames &&
+           (!chunk->extent || chunk->valid == chunk->extent->length ||
+            frame != chunk->valid / FRAME_BYTES);
 }
 
 int buffer_frame_sums(struct buffer *buffer, uint32_t index, uint64_t sums[16], struct wait *wait)
@@ -145,9 +153,10 @@ int buffer_frame_sums(struct buffer *buffer, uint32_t index, uint64_t sums[16], 
         }
         if (!target.into)
             target.into = malloc(FRAME_BYTES);
-        count = !target.into ? -ENOMEM
-                             : buffer_read_locked(buffer, index * CHUNK_BYTES + (uint64_t)i * FRAME_BYTES,
-                                                  FRAME_BYTES, &target, &cursor, wait);
+        count = !target.into
+                    ? -ENOMEM
+                    : buffer_read_locked(buffer, index * CHUNK_BYTES + (uint64_t)i * FRAME_BYTES,
+                                         FRAME_BYTES, &target, &cursor, wait);
         if (count > 0)
             sums[i] = frame_checksum(target.into, (size_t)count);
     }

@@ -10,7 +10,8 @@ struct buffer *buffer_create(struct account *account, uint64_t id, int64_t prior
     struct buffer *buffer = malloc(sizeof *buffer);
     if (!buffer)
         return NULL;
-    *buffer = (struct buffer){id, account->tiers, account, rank_join(account, priority), .references = 1};
+    *buffer =
+        (struct buffer){id, account->tiers, account, rank_join(account, priority), .references = 1};
     if (!buffer->rank || idmap_add(&account->tiers->buffers, buffer)) {
         if (buffer->rank)
             rank_leave(buffer->rank);
@@ -295,7 +296,8 @@ static int64_t seek(const struct buffer *buffer, uint64_t offset, int whence)
     if (whence == SEEK_DATA) {
         while (at < buffer->chunk_count && buffer->chunks[at]->state == CHUNK_HOLE)
             at++;
-        uint64_t found = at < buffer->chunk_count ? buffer->chunks[at]->index * CHUNK_BYTES : UINT64_MAX;
+        uint64_t found =
+            at < buffer->chunk_count ? buffer->chunks[at]->index * CHUNK_BYTES : UINT64_MAX;
         return found < buffer->size ? (int64_t)max_u64(found, offset) : -ENXIO;
     }
     for (; at < buffer->chunk_count && buffer->chunks[at]->index == index &&

@@ -8,7 +8,8 @@
 
 int engine_checkpoint(struct tiers *tiers, bool abandon_earlier_states)
 {
-    struct checkpoint checkpoint = {abandon_earlier_states, disk_sync, disk_count_durable_reference, tiers};
+    struct checkpoint checkpoint = {abandon_earlier_states, disk_sync, disk_count_durable_reference,
+                                    tiers};
     while (tiers->checkpointing)
         engine_wait(tiers, NULL);
     tiers->checkpointing = true;
@@ -16,7 +17,8 @@ int engine_checkpoint(struct tiers *tiers, bool abandon_earlier_states)
     engine_unlock(tiers);
     int error = catalog_checkpoint(tiers->catalog, &checkpoint);
     if (error)
-        log_message(LOG_ERR, "cannot sync the catalog in %s: %s", tiers->config.state_dir, strerror(-error));
+        log_message(LOG_ERR, "cannot sync the catalog in %s: %s", tiers->config.state_dir,
+                    strerror(-error));
     engine_lock(tiers);
     tiers->checkpointing = false;
     tiers->counters.checkpoints += !error;

@@ -126,7 +126,8 @@ void chunk_add_totals(const struct chunk *chunk, struct totals *totals)
 {
     totals->host += chunk->charge;
     totals->pinned += chunk->pins ? chunk->pin_charge : 0;
-    totals->unsaved += state_is_unsaved(chunk->state) || chunk->state == CHUNK_LOADING ? chunk->charge : 0;
+    totals->unsaved +=
+        state_is_unsaved(chunk->state) || chunk->state == CHUNK_LOADING ? chunk->charge : 0;
     totals->probation += chunk->probation ? chunk->charge : 0;
     totals->leaving += chunk->leaving ? chunk->charge : 0;
     totals->disk += chunk->extent ? chunk->extent->stored : 0;
@@ -312,7 +313,8 @@ void chunk_pin(struct chunk *chunk, bool writable)
 {
     chunk_begin_update(chunk);
     if (!chunk->pins++)
-        chunk->pin_charge = (uint32_t)max_u64(chunk->charge, chunk_cost(chunk->buffer, chunk->index));
+        chunk->pin_charge =
+            (uint32_t)max_u64(chunk->charge, chunk_cost(chunk->buffer, chunk->index));
     chunk->write_pins += writable;
     chunk->probation = false;
     chunk_end_update(chunk);

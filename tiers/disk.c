@@ -104,7 +104,8 @@ void segment_give(struct tiers *tiers, struct segment *segment, int error)
     segment->users--;
     if (error)
         disk->avoid_until = clock_now() + (error == -ENOSPC ? SECOND : 5 * SECOND);
-    else if (segment->end + LARGEST_EXTENT <= SEGMENT_BYTES && segment->doubtful_from == NOT_DOUBTFUL)
+    else if (segment->end + LARGEST_EXTENT <= SEGMENT_BYTES &&
+             segment->doubtful_from == NOT_DOUBTFUL)
         list_append(&disk->appendable, &segment->appendable);
     if (list_empty(&segment->unsynced))
         list_append(&tiers->disk->unsynced, &segment->unsynced);
@@ -129,7 +130,8 @@ int segment_reserve(struct tiers *tiers, struct segment *segment, uint32_t bytes
 
 struct extent *extent_allocate(uint32_t length)
 {
-    struct extent *extent = calloc(1, sizeof *extent + frame_count(length) * sizeof *extent->frames);
+    struct extent *extent =
+        calloc(1, sizeof *extent + frame_count(length) * sizeof *extent->frames);
     if (extent)
         extent->length = length;
     return extent;
@@ -213,7 +215,8 @@ struct extent *extent_recover(struct tiers *tiers, const struct chunk_record *re
         extent->offset = record->offset;
         extent->segment = segment;
         extent->stored = record->stored;
-        memcpy(extent->frames, record->frames, frame_count(record->length) * sizeof *extent->frames);
+        memcpy(extent->frames, record->frames,
+               frame_count(record->length) * sizeof *extent->frames);
         if (idmap_add(&segment->extents, extent)) {
             free(extent);
             return NULL;
@@ -320,7 +323,8 @@ int disk_sync(void *context)
 
 static int punch(int file, uint64_t offset, uint64_t length)
 {
-    return fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)length);
+    return fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset,
+                     (off_t)length);
 }
 
 static void reap_segment(struct tiers *tiers, struct segment *segment)

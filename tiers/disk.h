@@ -13,9 +13,9 @@ struct disk {
     char *path;
     int folder; /* -1 if it is missing */
     bool takes_writes;
-    bool unsynced;         /* it has new segments */
-    atomic_bool buffered;  /* O_DIRECT does not work here */
-    uint64_t avoid_until;  /* after a failure */
+    bool unsynced;        /* it has new segments */
+    atomic_bool buffered; /* O_DIRECT does not work here */
+    uint64_t avoid_until; /* after a failure */
     struct link appendable;
 };
 
@@ -42,7 +42,7 @@ struct disk_store {
     uint64_t used, peak, logical;
     uint64_t freeing; /* of `used`: named by no buffer */
     uint64_t dead;    /* of `freeing`: by no durable record either */
-    uint64_t reaped; /* all that has ever left `dead` */
+    uint64_t reaped;  /* all that has ever left `dead` */
 };
 
 /* disk_folders.c */

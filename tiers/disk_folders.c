@@ -63,14 +63,16 @@ static int enter_segment(void *context, int folder, const char *name)
     return 0;
 }
 
-static int add_disk(struct tiers *tiers, const char *path, bool takes_writes, struct failure *failure)
+static int add_disk(struct tiers *tiers, const char *path, bool takes_writes,
+                    struct failure *failure)
 {
     struct disk_store *store = tiers->disk;
     for (size_t i = 0; i < store->disk_count; i++)
         if (strcmp(store->disks[i].path, path) == 0)
             return 0;
     if (store->disk_count == MAX_DISKS)
-        return fail(failure, -E2BIG, "a state directory can have at most %d disk folders", MAX_DISKS);
+        return fail(failure, -E2BIG, "a state directory can have at most %d disk folders",
+                    MAX_DISKS);
     struct disk *disk = &store->disks[store->disk_count];
     *disk = (struct disk){.path = strdup(path), .folder = -1, .takes_writes = takes_writes};
     if (!disk->path)
@@ -88,16 +90,18 @@ static int add_disk(struct tiers *tiers, const char *path, bool takes_writes, st
         return 0;
     }
     if (!error && flock(disk->folder, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-        return fail(failure, -EBUSY,
-                    "disk folder %s is in use by a copy of this state directory; unmount that first",
-                    path);
+        return fail(
+            failure, -EBUSY,
+            "disk folder %s is in use by a copy of this state directory; unmount that first", path);
     if (!error)
         error = for_each_name(disk->folder, enter_segment, store);
     disk->unsynced = takes_writes;
-    return error ? fail(failure, error, "cannot use disk folder %s: %s", path, strerror(-error)) : 0;
+    return error ? fail(failure, error, "cannot use disk folder %s: %s", path, strerror(-error))
+                 : 0;
 }
 
-/* STATE_DIR/disks lists every outside folder ever used, so that leaving out a --disk loses nothing. */
+/* STATE_DIR/disks lists every outside folder ever used, so that leaving out a --disk loses nothing.
+ */
 static int add_remembered_disks(struct tiers *tiers, char *list, struct failure *failure)
 {
     struct disk_store *store = tiers->disk;
@@ -132,7 +136,8 @@ int disk_open(struct tiers *tiers, struct failure *failure)
     list_init(&store->unsynced);
     list_init(&store->reapable);
     snprintf(text, PATH_MAX, "%s/disk", config->state_dir);
-    int error = add_disk(tiers, text, !config->disk_count && config->mode != TIERS_INSPECT, failure);
+    int error =
+        add_disk(tiers, text, !config->disk_count && config->mode != TIERS_INSPECT, failure);
     for (size_t i = 0; !error && i < config->disk_count; i++) {
         snprintf(text, PATH_MAX, "%s/spillfs-%s", config->disks[i], tiers->state.identity);
         error = add_disk(tiers, text, true, failure);

@@ -46,7 +46,8 @@ void engine_log(struct buffer *buffer, const char *what, int error)
     if (error == -EBADMSG)
         log_message(LOG_ERR, "cannot %s %s: its data on disk is damaged or missing", what, name);
     else if (error == -ENODATA)
-        log_message(LOG_ERR, "cannot %s %s: it is lost, as it was not on disk when its memory went", what, name);
+        log_message(LOG_ERR, "cannot %s %s: it is lost, as it was not on disk when its memory went",
+                    what, name);
     else
         log_message(LOG_ERR, "cannot %s %s: %s", what, name, strerror(-error));
 }
@@ -60,8 +61,9 @@ static struct tiers *engine_new(const struct tiers_config *config)
     pthread_mutexattr_init(&spinning);
     pthread_mutexattr_settype(&spinning, PTHREAD_MUTEX_ADAPTIVE_NP);
     pthread_mutex_init(&tiers->lock, &spinning);
-    pthread_cond_t *conditions[] = {&tiers->changed, &tiers->spill_wanted, &tiers->prefetch_wanted,
-                                    &tiers->reap_wanted, &tiers->checkpoint_wanted, &tiers->probe_wanted};
+    pthread_cond_t *conditions[] = {&tiers->changed,           &tiers->spill_wanted,
+                                    &tiers->prefetch_wanted,   &tiers->reap_wanted,
+                                    &tiers->checkpoint_wanted, &tiers->probe_wanted};
     for (size_t i = 0; i < sizeof conditions / sizeof(pthread_cond_t *); i++)
         pthread_cond_init(conditions[i], NULL);
     list_init(&tiers->accounts);
@@ -69,7 +71,8 @@ static struct tiers *engine_new(const struct tiers_config *config)
     list_init(&tiers->lingering);
     list_init(&tiers->prefetches);
     cpu_set_t cores;
-    tiers->cores = sched_getaffinity(0, sizeof cores, &cores) == 0 ? (unsigned)CPU_COUNT(&cores) : 2;
+    tiers->cores =
+        sched_getaffinity(0, sizeof cores, &cores) == 0 ? (unsigned)CPU_COUNT(&cores) : 2;
     tiers->config = *config;
     tiers->ticks = clock_now(); /* past any ticket that a dead daemon's clients still hold */
     tiers->state = (struct state){.directory = -1, .data = -1};
@@ -85,11 +88,17 @@ static int open_catalog(struct tiers *tiers, struct failure *failure)
     char live[PATH_MAX + 32], durable[PATH_MAX + 32];
     snprintf(live, sizeof live, "%s/catalog/live.mdb", tiers->state.host_dir);
     snprintf(durable, sizeof durable, "%s/catalog/data.mdb", config->state_dir);
-    bool create = tiers->state.fresh || config->mode == TIERS_DISCARD, adopted = tiers->state.adopted;
-    int error = catalog_open(live, durable, create ? CATALOG_CREATE : adopted ? CATALOG_ADOPT : CATALOG_LOAD, &tiers->catalog);
+    bool create = tiers->state.fresh || config->mode == TIERS_DISCARD,
+         adopted = tiers->state.adopted;
+    int error = catalog_open(live, durable,
+                             create    ? CATALOG_CREATE
+                             : adopted ? CATALOG_ADOPT
+                                       : CATALOG_LOAD,
+                             &tiers->catalog);
     if (error == -EUCLEAN && config->mode == TIERS_REPAIR) {
         tiers->salvaged = !adopted;
-        error = catalog_open(live, durable, adopted ? CATALOG_REBUILD : CATALOG_SALVAGE, &tiers->catalog);
+        error = catalog_open(live, durable, adopted ? CATALOG_REBUILD : CATALOG_SALVAGE,
+                             &tiers->catalog);
     }
     if (!error && (create || tiers->salvaged)) {
         struct batch batch = {0};
@@ -99,9 +108,12 @@ static int open_catalog(struct tiers *tiers, struct failure *failure)
     }
     if (error == -EUCLEAN)
         return fail(failure, error,
-                    "the catalog in %s is damaged or missing; 'spillfs check --repair' keeps what is intact",
+                    "the catalog in %s is damaged or missing; 'spillfs check --repair' keeps what "
+                    "is intact",
                     config->state_dir);
-    return error ? fail(failure, error, "cannot open the catalog in %s: %s", config->state_dir, strerror(-error)) : 0;
+    return error ? fail(failure, error, "cannot open the catalog in %s: %s", config->state_dir,
+                        strerror(-error))
+                 : 0;
 }
 
 static int open_stores(struct tiers *tiers, struct failure *failure)
@@ -122,7 +134,8 @@ static int open_stores(struct tiers *tiers, struct failure *failure)
         return fail(failure, error, "cannot load %s: %s", config->state_dir, strerror(-error));
     root->disk_quota = config->disk_quota;
     if (config->disk_quota == NO_QUOTA)
-        root->disk_quota = (tiers->disk->used + tiers_disk_available(tiers) / 10 * 9) & ~(uint64_t)(BLOCK_BYTES - 1);
+        root->disk_quota = (tiers->disk->used + tiers_disk_available(tiers) / 10 * 9) &
+                           ~(uint64_t)(BLOCK_BYTES - 1);
     return 0;
 }
 
@@ -213,7 +226,9 @@ static void settle_under_quota(struct tiers *tiers)
     if (ledger_has_room(root, 0))
         state_resize_host(&tiers->state, root->host_quota);
     else
-        log_message(LOG_WARNING, "the host tier holds more than its quota, and takes no more until it can spill");
+        log_message(
+            LOG_WARNING,
+            "the host tier holds more than its quota, and takes no more until it can spill");
     root->host_peak = (uint64_t)root->totals.host;
     tiers->disk->peak = tiers->disk->used;
 }
@@ -240,7 +255,9 @@ int tiers_start(struct tiers *tiers, struct failure *failure)
     if (!error && tiers->config.mode == TIERS_SERVE)
         settle_under_quota(tiers);
     engine_unlock(tiers);
-    return error ? fail(failure, error, "cannot start on %s: %s", tiers->config.state_dir, strerror(-error)) : 0;
+    return error ? fail(failure, error, "cannot start on %s: %s", tiers->config.state_dir,
+                        strerror(-error))
+                 : 0;
 }
 
 int tiers_close(struct tiers *tiers, bool save)

@@ -61,7 +61,8 @@ struct choice {
     int error;        /* why some dirty chunk cannot go */
 };
 
-static void consider_queue(struct choice *choice, struct link *queue, int64_t priority, bool favoured)
+static void consider_queue(struct choice *choice, struct link *queue, int64_t priority,
+                           bool favoured)
 {
     struct chunk *chunk;
     list_for_each (chunk, queue, queue) {
@@ -192,7 +193,8 @@ int evict_admit_dirty(struct account *account, uint64_t bytes, struct wait *wait
 {
     struct tiers *tiers = account->tiers;
     while (account->parent && account->host_quota == NO_QUOTA &&
-           (uint64_t)(account->totals.disk + account->totals.unsaved) + bytes <= account->disk_quota)
+           (uint64_t)(account->totals.disk + account->totals.unsaved) + bytes <=
+               account->disk_quota)
         account = account->parent;
     if (!account->parent || account->host_quota != NO_QUOTA)
         return 0;

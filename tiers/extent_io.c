@@ -130,7 +130,10 @@ static int write_frames(struct writer *writer, struct extent_source *source)
             break;
         /* Columns change within a chunk, so the choice is made anew every few frames. */
         if (writer->compress && i % 4 == 0)
-            wanted = codec_choose(lane->codec, bytes, source->bytes ? min_u64(source->length - offset, UINT64_C(4) * FRAME_BYTES) : length);
+            wanted = codec_choose(lane->codec, bytes,
+                                  source->bytes
+                                      ? min_u64(source->length - offset, UINT64_C(4) * FRAME_BYTES)
+                                      : length);
         if (wanted != FRAME_VERBATIM && writer->packed_to + length > lane->packed_bytes &&
             (error = flush(writer)))
             break;
@@ -158,7 +161,8 @@ static bool should_compress(struct tiers *tiers)
     if (tiers->disk->used > tiers->root->disk_quota / 2 ||
         clock_now() - tiers->pressed_at > PRESSURE_MEMORY)
         return true;
-    return tiers->compressing < tiers->cores && tiers->writing >= (tiers->save_lanes.count > 3 ? 2 : 1);
+    return tiers->compressing < tiers->cores &&
+           tiers->writing >= (tiers->save_lanes.count > 3 ? 2 : 1);
 }
 
 static int write_once(struct writer *writer, struct extent_source *source, struct extent **out)
@@ -220,7 +224,8 @@ static char *destination(const struct reader *reader, uint32_t frame)
 static bool wants_all_of(const struct reader *reader, uint32_t frame)
 {
     uint32_t start = frame * FRAME_BYTES;
-    return reader->from <= start && start + frame_length(reader->extent->length, frame) <= reader->to;
+    return reader->from <= start &&
+           start + frame_length(reader->extent->length, frame) <= reader->to;
 }
 
 /* Plans one read of as many frames from `first` as the lane holds. Returns the next frame. */
@@ -316,6 +321,7 @@ int extent_read_frame(struct tiers *tiers, struct lane *lane, struct extent *ext
                       char *into)
 {
     uint32_t from = frame * FRAME_BYTES;
-    struct reader reader = {lane, extent, from, from + frame_length(extent->length, frame), 0, into, 0};
+    struct reader reader = {lane, extent, from, from + frame_length(extent->length, frame),
+                            0,    into,   0};
     return run_reader(tiers, &reader);
 }

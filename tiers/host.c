@@ -1,4 +1,5 @@
-/* A buffer's file in the host tier. It exists only while it is needed, and has the buffer's size. */
+/* A buffer's file in the host tier. It exists only while it is needed, and has the buffer's size.
+ */
 #include "tiers/internal.h"
 
 #include <errno.h>
@@ -116,7 +117,8 @@ int host_set_size(struct buffer *buffer)
 
 void host_drop_if_unused(struct buffer *buffer)
 {
-    if (!buffer->has_file || buffer->charged || buffer->views || (buffer->file && buffer->file->users))
+    if (!buffer->has_file || buffer->charged || buffer->views ||
+        (buffer->file && buffer->file->users))
         return;
     host_forget(buffer);
     unlinkat(tiers_of(buffer)->state.data, name_of(buffer).text, 0);
@@ -187,7 +189,8 @@ int host_allocate(int descriptor, uint32_t index, uint32_t bytes)
 /* Always whole chunks: a partial punch would zero pages that sendfile has put in a pipe. */
 int host_punch(int descriptor, uint32_t first, uint32_t end)
 {
-    return allocate(descriptor, FALLOC_FL_PUNCH_HOLE, first * CHUNK_BYTES, (end - first) * CHUNK_BYTES);
+    return allocate(descriptor, FALLOC_FL_PUNCH_HOLE, first * CHUNK_BYTES,
+                    (end - first) * CHUNK_BYTES);
 }
 
 void *host_map(int descriptor, uint64_t offset, size_t length, bool writable)

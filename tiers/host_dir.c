@@ -45,7 +45,7 @@ static uint64_t cgroup_limit(const char *root, char *group, const char *file)
     return least;
 }
 
-uint64_t machine_memory(void)
+uint64_t host_memory_total(void)
 {
     uint64_t memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
     char groups[PATH_MAX] = "", *rest = groups;
@@ -168,7 +168,8 @@ static int make_in(struct state *state, const char *parent, const char *prefix, 
     }
     if (with_tmpfs)
         error = mount_tmpfs(path, "50%", false);
-    if (!error && (mkdir(inside(path, "catalog").text, 0700) || mkdir(inside(path, "data").text, 0700)))
+    if (!error &&
+        (mkdir(inside(path, "catalog").text, 0700) || mkdir(inside(path, "data").text, 0700)))
         error = -errno;
     if (!error && with_tmpfs)
         error = mount_tmpfs(inside(path, "data").text, "16M", true);
@@ -186,8 +187,9 @@ int host_dir_make(struct state *state, const struct tiers_config *config, struct
     const char *parent = config->host_dir ? config->host_dir : "/dev/shm";
     int error = make_in(state, parent, "spillfs-", false);
     if (error)
-        return fail(failure, error, "cannot make the host tier in %s: %s; name a tmpfs with --host-dir",
-                    parent, strerror(-error));
+        return fail(failure, error,
+                    "cannot make the host tier in %s: %s; name a tmpfs with --host-dir", parent,
+                    strerror(-error));
     return 0;
 }
 
@@ -231,7 +233,7 @@ int host_dir_prepare(struct state *state, struct tiers_config *config, struct fa
     state->own_tmpfs = outer.st_dev != inner.st_dev;
     uint64_t total = (uint64_t)space.f_blocks * space.f_frsize;
     if (!config->host_quota) {
-        uint64_t quota = machine_memory() / 4;
+        uint64_t quota = host_memory_total() / 4;
         if (!state->own_tmpfs && total && quota > total / 2)
             quota = total / 2;
         config->host_quota = quota > MIN_HOST_QUOTA ? quota & ~(CHUNK_BYTES - 1) : MIN_HOST_QUOTA;

@@ -109,7 +109,7 @@ struct buffer {
     bool has_file : 1; /* in the host tier */
     bool has_record : 1, lost : 1, deleting : 1;
     bool awaited : 1;      /* somebody sleeps until the claim ends */
-    bool unowned : 1; /* recovered, and not claimed yet */
+    bool unowned : 1;      /* recovered, and not claimed yet */
     bool needs_record : 1; /* its content record is out of date */
 };
 
@@ -122,8 +122,8 @@ struct view {
     bool whole;
     bool inherited; /* it need not cover the buffer: a dead daemon's, or not established yet */
     uint64_t cheap_bytes; /* its part of tiers->cheap_view_bytes */
-    uint32_t handles; /* of a whole view */
-    uint64_t ticket;  /* the byte that exported descriptions lock; 0 if there are none */
+    uint32_t handles;     /* of a whole view */
+    uint64_t ticket;      /* the byte that exported descriptions lock; 0 if there are none */
     uint64_t probe_at, probe_gap;
     struct device_view *device; /* the device tier's own */
 };
@@ -208,7 +208,7 @@ struct tiers {
     unsigned prefetch_count;
     uint64_t cheap_view_bytes;
     uint64_t pressed_at; /* when somebody last waited for room */
-    uint64_t ticks; /* orders touches and names tickets */
+    uint64_t ticks;      /* orders touches and names tickets */
     unsigned cores, waiters, compressing, writing;
     bool can_view, stopping, starved, checkpointing, checkpoint_soon, has_doomed, salvaged;
     bool has_spill_errors, started;
@@ -252,7 +252,7 @@ bool ledger_has_room(const struct account *account, uint64_t bytes);
 bool ledger_is_calm(const struct account *account, uint64_t bytes); /* adding them evicts nothing */
 /* 0, -EAGAIN or -E2BIG: whether `more` can be pinned, as part of a request for `total`. */
 int ledger_may_pin(const struct account *account, uint64_t more, uint64_t total);
-uint64_t ledger_margin(const struct account *account); /* what spilling keeps free */
+uint64_t ledger_margin(const struct account *account);     /* what spilling keeps free */
 uint64_t ledger_pin_budget(const struct account *account); /* its own, whatever its ancestors' */
 void ledger_usage(struct account *account, struct tier_usage usage[TIER_COUNT]);
 int ledger_may_store(const struct account *account, uint64_t bytes); /* 0 or -EDQUOT */
@@ -341,8 +341,9 @@ int chunk_settle(struct buffer *buffer, uint32_t index, struct wait *wait, struc
 /* Makes it resident, and holds it. -ERANGE if it lies past the end. */
 int chunk_load(struct buffer *buffer, uint32_t index, bool by_scan, struct wait *wait,
                struct chunk **out);
-int chunk_complete(struct chunk *chunk, struct lane *lane, bool tolerate_damage); /* a PARTIAL one */
-int chunk_back(struct chunk *chunk); /* a held or moving chunk */
+int chunk_complete(struct chunk *chunk, struct lane *lane,
+                   bool tolerate_damage); /* a PARTIAL one */
+int chunk_back(struct chunk *chunk);      /* a held or moving chunk */
 /*
  * Replacing a settled chunk's bytes without reading them: `begin` charges it and opens the host
  * file, or returns 1 after a wait, when the caller must settle it again. The caller stores without
@@ -361,7 +362,8 @@ int chunk_fill_end(struct chunk_fill *fill, const struct chunk_content *content,
 /* Gives the chunk a current extent, if it holds data. */
 int chunk_save(struct buffer *buffer, uint32_t index, struct wait *wait);
 bool chunk_can_start_saving(const struct chunk *chunk);
-int chunk_save_with(struct chunk *chunk, struct lane *lane); /* one that can start, and is charged */
+int chunk_save_with(struct chunk *chunk,
+                    struct lane *lane); /* one that can start, and is charged */
 /* Saves it and takes it out of the host tier. -EBUSY if it is pinned. */
 int chunk_evict(struct buffer *buffer, uint32_t index, struct wait *wait);
 /* Takes a settled, unheld chunk out of the host tier and gives it `content`: DISK or DEVICE. */
@@ -411,7 +413,7 @@ void extent_retain(struct extent *extent);
 void extent_release(struct tiers *tiers, struct extent *extent); /* either takes NULL */
 /* Releases a new extent that could not be used, which frees no space that was not free before. */
 void extent_abandon(struct tiers *tiers, struct extent *extent);
-bool extent_is_doubtful(const struct extent *extent);            /* a sync of it failed */
+bool extent_is_doubtful(const struct extent *extent); /* a sync of it failed */
 
 /* checkpoint.c */
 int engine_checkpoint(struct tiers *tiers, bool abandon_earlier_states); /* drops the lock */
@@ -427,18 +429,23 @@ void *prefetch_worker(void *tiers);
 /* resize.c. Under the claim; they drop the lock. */
 int buffer_extend_reach(struct buffer *buffer, uint64_t size, struct wait *wait);
 /* Commits the batch with this content record, and takes the record's size and counts. */
-int buffer_commit_content(struct buffer *buffer, const struct content_record *summary, struct batch *batch);
+int buffer_commit_content(struct buffer *buffer, const struct content_record *summary,
+                          struct batch *batch);
 /* Adds the deletion of [first, end) to a batch. Returns whether any of it is in the host tier. */
-bool buffer_record_drop(const struct buffer *buffer, uint32_t first, uint32_t end, struct content_record *summary, struct batch *batch);
+bool buffer_record_drop(const struct buffer *buffer, uint32_t first, uint32_t end,
+                        struct content_record *summary, struct batch *batch);
 int buffer_set_size(struct buffer *buffer, uint64_t size, struct wait *wait);
 /* Call before [first, end) changes: saves what snapshots need, and drops device copies. */
 int buffer_prepare_change(struct buffer *buffer, uint32_t first, uint32_t end, struct wait *wait);
 
 /* Writes zeros over the range, or drops the chunks that it covers. */
-int buffer_punch_claimed(struct buffer *buffer, uint64_t offset, uint64_t length, struct wait *wait);
+int buffer_punch_claimed(struct buffer *buffer, uint64_t offset, uint64_t length,
+                         struct wait *wait);
 
 /* read.c. Drops the lock. */
-ssize_t buffer_read_locked(struct buffer *buffer, uint64_t offset, size_t length, struct read_target *target, struct read_cursor *cursor, struct wait *wait);
+ssize_t buffer_read_locked(struct buffer *buffer, uint64_t offset, size_t length,
+                           struct read_target *target, struct read_cursor *cursor,
+                           struct wait *wait);
 
 /* write.c. Under the claim; drops the lock. */
 ssize_t buffer_write_claimed(struct buffer *buffer, uint64_t offset, size_t length,
@@ -453,15 +460,18 @@ int chunk_share(struct buffer *buffer, uint32_t index, const struct chunk_conten
 /* view.c and whole_view.c */
 int view_pin_chunks(struct buffer *buffer, uint32_t first, uint32_t end, bool writable);
 void view_unpin_chunks(struct buffer *buffer, uint32_t first, uint32_t end, bool writable);
-uint64_t view_host_cost(const struct buffer *buffer, uint32_t first, uint32_t end, bool unpinned_only);
+uint64_t view_host_cost(const struct buffer *buffer, uint32_t first, uint32_t end,
+                        bool unpinned_only);
 /* Loads pinned chunks and makes them safe to map. Drops the lock. */
-int view_load_chunks(struct buffer *buffer, uint32_t first, uint32_t end, bool writable, struct wait *wait);
+int view_load_chunks(struct buffer *buffer, uint32_t first, uint32_t end, bool writable,
+                     struct wait *wait);
 struct view *view_new(struct buffer *buffer, enum tier tier);
 void view_linger(struct view *view); /* frees it once its mappings are gone; may drop the lock */
 void view_probe_later(struct view *view);
-void view_free(struct view *view);   /* may drop the lock */
+void view_free(struct view *view); /* may drop the lock */
 /* Pins what the buffer's reach has gained since `former`. */
-int whole_view_extend(struct buffer *buffer, uint64_t former, struct wait *wait); /* drops the lock */
+int whole_view_extend(struct buffer *buffer, uint64_t former,
+                      struct wait *wait); /* drops the lock */
 void whole_view_unpin(struct buffer *buffer, uint32_t first);
 int view_inherit(struct buffer *buffer);
 void views_probe(struct tiers *tiers, const struct buffer *only); /* may drop the lock */

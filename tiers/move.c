@@ -33,7 +33,8 @@ static int dirty_mapped_chunks(struct buffer *buffer)
 static int save_all(struct buffer *buffer, struct wait *wait)
 {
     int error = dirty_mapped_chunks(buffer);
-    return error ? error : for_chunks_in_parallel(buffer, 0, UINT32_MAX, true, sync_step, NULL, wait);
+    return error ? error
+                 : for_chunks_in_parallel(buffer, 0, UINT32_MAX, true, sync_step, NULL, wait);
 }
 
 /* Another thread's checkpoint may be the one that syncs our extents, and fails to. */
@@ -98,7 +99,9 @@ static void *save_buffers(void *context)
 
 int tiers_sync_all(struct tiers *tiers, struct wait *wait)
 {
-    enum { HELPERS = 3 };
+    enum {
+        HELPERS = 3
+    };
     struct everything all = {.tiers = tiers, .wait = wait};
     pthread_t helpers[HELPERS];
     struct buffer *buffer;
@@ -137,7 +140,8 @@ static int move_to_disk(struct buffer *buffer, struct wait *wait)
         return -EBUSY;
     prefetch_cancel(buffer);
     int error = buffer->device ? device_evict(buffer, 0, UINT32_MAX, wait) : 0;
-    return error ? error : for_chunks_in_parallel(buffer, 0, UINT32_MAX, true, evict_step, NULL, wait);
+    return error ? error
+                 : for_chunks_in_parallel(buffer, 0, UINT32_MAX, true, evict_step, NULL, wait);
 }
 
 static int load_step(struct buffer *buffer, uint32_t index, void *context, struct wait *wait)
@@ -165,7 +169,9 @@ static int move_to_host(struct buffer *buffer, struct wait *wait)
     }
     for (struct account *account = buffer->account; missing && account; account = account->parent) {
         uint64_t usable = ledger_usable(account);
-        if (cost > usable || (uint64_t)account->totals.pinned + unpinned + (account->parent ? 0 : CHUNK_BYTES) > usable)
+        if (cost > usable ||
+            (uint64_t)account->totals.pinned + unpinned + (account->parent ? 0 : CHUNK_BYTES) >
+                usable)
             error = error ? error : -ENOSPC;
     }
     if (error)

@@ -23,7 +23,8 @@ void prefetch_queue(struct buffer *buffer, uint32_t first, uint32_t end, bool by
     struct tiers *tiers = buffer->tiers;
     while (first < end && !is_spilled(chunk_find(buffer, first)))
         first++;
-    struct prefetch *job = first < end && tiers->prefetch_count < MAX_QUEUED ? malloc(sizeof *job) : NULL;
+    struct prefetch *job =
+        first < end && tiers->prefetch_count < MAX_QUEUED ? malloc(sizeof *job) : NULL;
     if (!job)
         return;
     *job = (struct prefetch){.buffer = buffer, .next = first, .end = end, .by_scan = by_scan};

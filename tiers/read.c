@@ -111,7 +111,8 @@ static int read_piece(struct buffer *buffer, struct piece *piece, struct wait *w
             return error;
         if (!chunk || chunk->state == CHUNK_HOLE)
             return copy_from_disk(buffer, (struct chunk_content){.state = CHUNK_HOLE}, piece, wait);
-        if (chunk_is_resident(chunk) || (chunk->state == CHUNK_PARTIAL && piece->to <= chunk->filled)) {
+        if (chunk_is_resident(chunk) ||
+            (chunk->state == CHUNK_PARTIAL && piece->to <= chunk->filled)) {
             chunk_hold(chunk);
             return read_held(chunk, piece);
         }
@@ -141,9 +142,11 @@ static void read_ahead(struct buffer *buffer, struct read_cursor *cursor, size_t
     /* Many slow readers in a small tier would evict each other's read-ahead before using it. */
     if (cursor->run < LEND_BYTES || (length < FRAME_BYTES / 4 && room < 128 * CHUNK_BYTES))
         return;
-    uint64_t window = min_u64(min_u64(cursor->run / CHUNK_BYTES * 2 + 1, room / 5 / CHUNK_BYTES), MAX_READ_AHEAD);
+    uint64_t window =
+        min_u64(min_u64(cursor->run / CHUNK_BYTES * 2 + 1, room / 5 / CHUNK_BYTES), MAX_READ_AHEAD);
     uint32_t first = (uint32_t)max_u64(chunks_covering(cursor->next), cursor->prefetched);
-    uint32_t end = (uint32_t)min_u64(chunks_covering(cursor->next) + window, chunks_covering(buffer->size));
+    uint32_t end =
+        (uint32_t)min_u64(chunks_covering(cursor->next) + window, chunks_covering(buffer->size));
     if (first < end) {
         prefetch_queue(buffer, first, end, true);
         cursor->prefetched = end;
@@ -170,9 +173,12 @@ ssize_t buffer_read_locked(struct buffer *buffer, uint64_t offset, size_t length
     while (done < length) {
         uint32_t from = (uint32_t)((offset + done) % CHUNK_BYTES);
         uint32_t to = (uint32_t)min_u64(from + (length - done), CHUNK_BYTES);
-        struct piece piece = {(uint32_t)((offset + done) / CHUNK_BYTES), from, to,
+        struct piece piece = {(uint32_t)((offset + done) / CHUNK_BYTES),
+                              from,
+                              to,
                               (char *)target->into + done,
-                              target->lend && to - from == length ? target : NULL, continues};
+                              target->lend && to - from == length ? target : NULL,
+                              continues};
         int error = read_piece(buffer, &piece, wait);
         wait_progress(buffer->tiers, wait);
         /* No short count: the kernel would take it for the end of the file. */

@@ -62,7 +62,8 @@ static enum chunk_state recovered_state(struct buffer *buffer, uint16_t flags)
     return flags & CHUNK_RECORD_PARTIAL ? CHUNK_PARTIAL : CHUNK_CLEAN;
 }
 
-static int recover_chunk(void *context, uint64_t id, uint32_t index, const struct chunk_record *record)
+static int recover_chunk(void *context, uint64_t id, uint32_t index,
+                         const struct chunk_record *record)
 {
     struct recovery *recovery = context;
     if (!recovery->buffer || recovery->buffer->id != id) {
@@ -71,8 +72,12 @@ static int recover_chunk(void *context, uint64_t id, uint32_t index, const struc
             return error;
     }
     struct buffer *buffer = recovery->buffer;
-    struct chunk_content content = {recovered_state(buffer, record->flags), NULL, record->valid,
-                                    record->filled, record->lost_frames, false};
+    struct chunk_content content = {recovered_state(buffer, record->flags),
+                                    NULL,
+                                    record->valid,
+                                    record->filled,
+                                    record->lost_frames,
+                                    false};
     bool dirty = content.state == CHUNK_CLEAN && record->flags & CHUNK_RECORD_DIRTY;
     /* A dirty chunk has a length only if it was saved under a writable mapping. */
     content.untrusted = dirty && record->valid;
@@ -80,7 +85,8 @@ static int recover_chunk(void *context, uint64_t id, uint32_t index, const struc
     if (dirty || content.state == CHUNK_PARTIAL)
         recovery->dirty_end = (index + UINT64_C(1)) * CHUNK_BYTES;
     struct chunk *chunk = chunk_find_or_add(buffer, index);
-    if (!chunk || (record->segment && !(content.extent = extent_recover(buffer->tiers, record, false))))
+    if (!chunk ||
+        (record->segment && !(content.extent = extent_recover(buffer->tiers, record, false))))
         return -ENOMEM;
     chunk_apply(chunk, &content);
     extent_release(buffer->tiers, content.extent);
@@ -89,7 +95,8 @@ static int recover_chunk(void *context, uint64_t id, uint32_t index, const struc
     return 0;
 }
 
-static int count_durable_chunk(void *context, uint64_t id, uint32_t index, const struct chunk_record *record)
+static int count_durable_chunk(void *context, uint64_t id, uint32_t index,
+                               const struct chunk_record *record)
 {
     (void)id;
     (void)index;
@@ -99,10 +106,14 @@ static int count_durable_chunk(void *context, uint64_t id, uint32_t index, const
 int engine_recover(struct tiers *tiers)
 {
     struct recovery recovery = {.tiers = tiers};
-    int error = catalog_scan(tiers->catalog, &(struct catalog_visitor){recover_content, recover_chunk, .context = &recovery});
+    int error =
+        catalog_scan(tiers->catalog, &(struct catalog_visitor){recover_content, recover_chunk,
+                                                               .context = &recovery});
     finish_buffer(&recovery);
     if (!error)
-        error = catalog_scan_durable(tiers->catalog, &(struct catalog_visitor){.chunk = count_durable_chunk, .context = tiers});
+        error = catalog_scan_durable(
+            tiers->catalog,
+            &(struct catalog_visitor){.chunk = count_durable_chunk, .context = tiers});
     return error;
 }
 
@@ -132,7 +143,8 @@ static int tidy_host_file(struct buffer *buffer)
     if (!error && tail && tail->charge && host_stat(buffer, &status) == 0 &&
         (uint64_t)status.st_blocks * 512 > charged) {
         chunk_begin_update(tail);
-        tail->charge = (uint32_t)min_u64(CHUNK_BYTES, tail->charge + (uint64_t)status.st_blocks * 512 - charged);
+        tail->charge = (uint32_t)min_u64(CHUNK_BYTES,
+                                         tail->charge + (uint64_t)status.st_blocks * 512 - charged);
         chunk_end_update(tail);
     }
     host_close(buffer);

@@ -8,7 +8,8 @@ int buffer_prepare_change(struct buffer *buffer, uint32_t first, uint32_t end, s
 {
     struct content_record summary = buffer_content(buffer);
     /* A record that still says "shrinking" would make recovery ignore what is appended now. */
-    int error = buffer->needs_record ? buffer_commit_content(buffer, &summary, &(struct batch){0}) : 0;
+    int error =
+        buffer->needs_record ? buffer_commit_content(buffer, &summary, &(struct batch){0}) : 0;
     if (!error && buffer->snapshots)
         error = snapshots_preserve(buffer, first, end, wait);
     return error || !buffer->device ? error : device_evict(buffer, first, end, wait);
@@ -48,7 +49,8 @@ int buffer_extend_reach(struct buffer *buffer, uint64_t size, struct wait *wait)
     if (size <= former)
         return 0;
     /* A device copy of the tail holds nothing meaningful past the old end. */
-    int result = buffer->device && former % CHUNK_BYTES ? device_evict(buffer, tail, tail + 1, wait) : 0;
+    int result =
+        buffer->device && former % CHUNK_BYTES ? device_evict(buffer, tail, tail + 1, wait) : 0;
     if (!result)
         while ((result = top_up_tail(buffer, size, wait)) == 1)
             continue;
@@ -167,7 +169,8 @@ static int while_frozen(struct buffer *buffer, uint64_t from, uint64_t to, struc
 {
     if (buffer->views)
         views_probe(buffer->tiers, buffer);
-    int error = buffer_prepare_change(buffer, (uint32_t)(from / CHUNK_BYTES), chunks_covering(to), wait);
+    int error =
+        buffer_prepare_change(buffer, (uint32_t)(from / CHUNK_BYTES), chunks_covering(to), wait);
     if (error || (error = buffer_freeze(buffer, wait)))
         return error;
     bool has_file = buffer->has_file;
@@ -238,7 +241,8 @@ static int write_zeros(struct buffer *buffer, uint64_t from, uint64_t to, struct
     ssize_t result = zeros == MAP_FAILED ? -ENOMEM : 0;
     while (result >= 0 && from < to) {
         uint32_t at = chunk_position(buffer, (uint32_t)(from / CHUNK_BYTES));
-        from = at < buffer->chunk_count ? max_u64(from, buffer->chunks[at]->index * CHUNK_BYTES) : to;
+        from =
+            at < buffer->chunk_count ? max_u64(from, buffer->chunks[at]->index * CHUNK_BYTES) : to;
         if (from >= to)
             break;
         uint64_t length = min_u64(to - from, CHUNK_BYTES - from % CHUNK_BYTES);

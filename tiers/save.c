@@ -11,10 +11,12 @@ struct file_source {
     uint64_t start;
 };
 
-static int copy_from_file(struct extent_source *source, uint32_t offset, uint32_t length, void *into)
+static int copy_from_file(struct extent_source *source, uint32_t offset, uint32_t length,
+                          void *into)
 {
     struct file_source *file = container_of(source, struct file_source, source);
-    return pread(file->descriptor, into, length, (off_t)(file->start + offset)) == length ? 0 : -EIO;
+    return pread(file->descriptor, into, length, (off_t)(file->start + offset)) == length ? 0
+                                                                                          : -EIO;
 }
 
 /* Stores through a mapping could fall between the checksum and the write, so such a chunk is
@@ -109,7 +111,8 @@ int chunk_save(struct buffer *buffer, uint32_t index, struct wait *wait)
             error = device_write_back(buffer, index, wait);
         } else if (!(error = lane_take(tiers, &tiers->save_lanes, wait, &lane))) {
             chunk = chunk_find(buffer, index);
-            bool ready = chunk && chunk_can_start_saving(chunk) && chunk->charge && chunk_needs_saving(chunk);
+            bool ready = chunk && chunk_can_start_saving(chunk) && chunk->charge &&
+                         chunk_needs_saving(chunk);
             error = ready ? chunk_save_with(chunk, lane) : 0;
             lane_give(tiers, lane);
             if (ready)

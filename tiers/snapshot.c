@@ -103,7 +103,8 @@ static void free_snapshot(struct snapshot *snapshot)
 
 static int take(struct buffer *buffer, struct wait *wait, struct snapshot **out)
 {
-    struct snapshot *snapshot = calloc(1, sizeof *snapshot + buffer->chunk_count * sizeof *snapshot->chunks);
+    struct snapshot *snapshot =
+        calloc(1, sizeof *snapshot + buffer->chunk_count * sizeof *snapshot->chunks);
     if (!snapshot)
         return -ENOMEM;
     snapshot->next = buffer->snapshots;
@@ -171,9 +172,10 @@ static int share_frozen(struct buffer *buffer, uint32_t index, const struct chun
     struct chunk *chunk = chunk_find_or_add(buffer, index);
     if (!chunk)
         return -ENOMEM;
-    int error = chunk->pins || buffer->whole_view || (chunk->charge && size > former)
-                    ? -EBUSY
-                    : ledger_may_store(buffer->account, content->extent ? content->extent->stored : 0);
+    int error =
+        chunk->pins || buffer->whole_view || (chunk->charge && size > former)
+            ? -EBUSY
+            : ledger_may_store(buffer->account, content->extent ? content->extent->stored : 0);
     if (!error) {
         buffer->size = max_u64(former, size);
         if ((error = chunk_vacate(chunk, content)))
@@ -257,8 +259,9 @@ static ssize_t copy_next(struct copy *copy, struct wait *wait)
     size_t length = min_u64(copy->left, COPY_BYTES - copy->from_offset % COPY_BYTES);
     if (!copy->bounce && !(copy->bounce = malloc(COPY_BYTES)))
         return -ENOMEM;
-    ssize_t count = buffer_read_locked(copy->from, copy->from_offset, length,
-                                       &(struct read_target){copy->bounce, NULL}, &copy->cursor, wait);
+    ssize_t count =
+        buffer_read_locked(copy->from, copy->from_offset, length,
+                           &(struct read_target){copy->bounce, NULL}, &copy->cursor, wait);
     if (count <= 0)
         return count;
     return buffer_write_claimed(copy->to, copy->to_offset, (size_t)count,

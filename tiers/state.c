@@ -39,9 +39,9 @@ static int initialise(struct state *state, const char *path, struct failure *fai
     char text[128];
     if (faccessat(state->directory, "format.new", F_OK, 0) != 0 &&
         for_each_name(state->directory, is_foreign, NULL) != 0)
-        return fail(failure, -ENOTEMPTY,
-                    "%s is not a spillfs state directory, and is not empty; name a new or empty one",
-                    path);
+        return fail(
+            failure, -ENOTEMPTY,
+            "%s is not a spillfs state directory, and is not empty; name a new or empty one", path);
     random_hex(state->identity, sizeof state->identity - 1);
     int length = snprintf(text, sizeof text, FORMAT_PREFIX "%d\nid %s\n", STATE_FORMAT_VERSION,
                           state->identity);
@@ -64,9 +64,10 @@ static int read_format(struct state *state, const struct tiers_config *config,
     if (size > 0 && strncmp(text, FORMAT_PREFIX, strlen(FORMAT_PREFIX)) == 0)
         version = strtoul(text + strlen(FORMAT_PREFIX), &rest, 10);
     if (version > STATE_FORMAT_VERSION)
-        return fail(failure, -EPROTO,
-                    "%s has format %lu, which is newer than this spillfs reads (%d); upgrade spillfs",
-                    path, version, STATE_FORMAT_VERSION);
+        return fail(
+            failure, -EPROTO,
+            "%s has format %lu, which is newer than this spillfs reads (%d); upgrade spillfs", path,
+            version, STATE_FORMAT_VERSION);
     if (!version || sscanf(rest, " id %32[0-9a-f]", state->identity) != 1)
         return fail(failure, -EINVAL, "%s is not a spillfs state directory; name one that is%s",
                     path, config->mode == TIERS_SERVE ? ", or a new or empty one" : "");

@@ -66,7 +66,7 @@ struct tiers_config {
     const char *host_dir;  /* NULL: a tmpfs of our own, or else a folder in /dev/shm */
     const char *const *disks;
     size_t disk_count;
-    uint64_t host_quota; /* 0: a quarter of the memory */
+    uint64_t host_quota;               /* 0: a quarter of the memory */
     uint64_t disk_quota;               /* NO_QUOTA: most of what is free */
     struct device_store *device_store; /* NULL without a device; it must outlive the engine */
     uint64_t device_quota;
@@ -85,7 +85,7 @@ int tiers_start(struct tiers *tiers, struct failure *failure);
  * host tier stays for the next daemon to adopt. Frees the engine and its buffers. */
 int tiers_close(struct tiers *tiers, bool save);
 
-uint64_t machine_memory(void); /* RAM, or this process's cgroup limit if that is less */
+uint64_t host_memory_total(void); /* RAM, or this process's cgroup limit if that is less */
 
 struct catalog *tiers_catalog(struct tiers *tiers);
 /* Makes the catalog, and every buffer that is wholly on disk, durable. */

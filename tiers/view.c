@@ -76,7 +76,8 @@ int view_load_chunks(struct buffer *buffer, uint32_t first, uint32_t end, bool w
                      struct wait *wait)
 {
     int error = writable ? buffer_prepare_change(buffer, first, end, wait) : 0;
-    return error ? error : for_chunks_in_parallel(buffer, first, end, false, load_step, &writable, wait);
+    return error ? error
+                 : for_chunks_in_parallel(buffer, first, end, false, load_step, &writable, wait);
 }
 
 struct view *view_new(struct buffer *buffer, enum tier tier)
@@ -120,8 +121,9 @@ static int reserve(struct view *view, uint64_t offset, uint64_t length)
         return -ERANGE;
     view->first = (uint32_t)(offset / CHUNK_BYTES);
     view->end = chunks_covering(offset + length);
-    return view->tier == TIER_DEVICE ? device_view_reserve(view)
-                                     : view_pin_chunks(buffer, view->first, view->end, view->writable);
+    return view->tier == TIER_DEVICE
+               ? device_view_reserve(view)
+               : view_pin_chunks(buffer, view->first, view->end, view->writable);
 }
 
 int view_reserve(struct buffer *buffer, enum tier tier, uint64_t offset, uint64_t length,
@@ -171,7 +173,8 @@ int view_fill(struct view *view, struct wait *wait)
 /* A description's lock lasts as long as any descriptor or mapping of it, in any process. */
 static struct flock ticket_lock(const struct view *view, short type)
 {
-    return (struct flock){.l_type = type, .l_whence = SEEK_SET, .l_start = (off_t)view->ticket, .l_len = 1};
+    return (struct flock){
+        .l_type = type, .l_whence = SEEK_SET, .l_start = (off_t)view->ticket, .l_len = 1};
 }
 
 static int export_host(struct view *view, struct view_export *export)
@@ -198,7 +201,8 @@ static int export_host(struct view *view, struct view_export *export)
 int view_export(struct view *view, struct view_export *export)
 {
     engine_lock(view->buffer->tiers);
-    int error = view->tier == TIER_DEVICE ? device_view_export(view, export) : export_host(view, export);
+    int error =
+        view->tier == TIER_DEVICE ? device_view_export(view, export) : export_host(view, export);
     engine_unlock(view->buffer->tiers);
     return error;
 }
@@ -281,7 +285,8 @@ void *view_probe_worker(void *context)
     while (!tiers->stopping) {
         uint64_t next = probe(tiers, NULL, clock_now());
         if (!tiers->stopping)
-            cond_wait_until(&tiers->probe_wanted, &tiers->lock, min_u64(next, clock_now() + 60 * SECOND));
+            cond_wait_until(&tiers->probe_wanted, &tiers->lock,
+                            min_u64(next, clock_now() + 60 * SECOND));
     }
     engine_unlock(tiers);
     return NULL;
@@ -297,7 +302,8 @@ bool tiers_views_lingering(struct tiers *tiers)
 
 uint64_t view_cost(struct buffer *buffer, enum tier tier, uint64_t offset, uint64_t length)
 {
-    uint32_t first = (uint32_t)(offset / CHUNK_BYTES), end = length ? chunks_covering(offset + length) : first;
+    uint32_t first = (uint32_t)(offset / CHUNK_BYTES),
+             end = length ? chunks_covering(offset + length) : first;
     if (tier == TIER_DEVICE)
         return (end - first) * CHUNK_BYTES;
     engine_lock(buffer->tiers);

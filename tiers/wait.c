@@ -112,11 +112,14 @@ static void run_steps(struct sweep *sweep, struct wait *wait)
     while (!sweep->error) {
         if (sweep->skip_holes) {
             uint32_t position = chunk_position(buffer, sweep->next);
-            sweep->next = position < buffer->chunk_count ? buffer->chunks[position]->index : sweep->end;
+            sweep->next =
+                position < buffer->chunk_count ? buffer->chunks[position]->index : sweep->end;
         }
         if (sweep->next >= sweep->end)
             break;
-        int error = !wait->patient && is_cancelled(wait) ? -EINTR : sweep->step(buffer, sweep->next++, sweep->context, wait);
+        int error = !wait->patient && is_cancelled(wait)
+                        ? -EINTR
+                        : sweep->step(buffer, sweep->next++, sweep->context, wait);
         wait_progress(tiers_of(buffer), wait);
         if (!sweep->error)
             sweep->error = error;
@@ -126,7 +129,9 @@ static void run_steps(struct sweep *sweep, struct wait *wait)
 static void *help(void *context)
 {
     struct sweep *sweep = context;
-    struct wait wait = {.deadline = sweep->first_wait.deadline, .patient = sweep->first_wait.patient, .parent = sweep->outer};
+    struct wait wait = {.deadline = sweep->first_wait.deadline,
+                        .patient = sweep->first_wait.patient,
+                        .parent = sweep->outer};
     struct tiers *tiers = sweep->tiers;
     engine_lock(tiers);
     run_steps(sweep, &wait);
@@ -151,7 +156,8 @@ int for_chunks_in_parallel(struct buffer *buffer, uint32_t first, uint32_t end, 
                            chunk_step *step, void *context, struct wait *wait)
 {
     struct sweep sweep = {
-        .first_wait = {wait ? wait->deadline : 0, .patient = wait && wait->patient, .before_blocking = start_helpers, .parent = wait},
+        .first_wait = {wait ? wait->deadline : 0, .patient = wait && wait->patient,
+                       .before_blocking = start_helpers, .parent = wait},
         .outer = wait,
         .tiers = tiers_of(buffer),
         .buffer = buffer,

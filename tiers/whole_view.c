@@ -59,7 +59,8 @@ static bool is_cheap(const struct buffer *buffer)
     if (!buffer->size || buffer->lost || buffer->claimed || buffer->views ||
         buffer->tiers->cheap_view_bytes + cost > ledger_pin_budget(buffer->tiers->root) / 2)
         return false;
-    for (const struct account *account = buffer->account; account->parent; account = account->parent)
+    for (const struct account *account = buffer->account; account->parent;
+         account = account->parent)
         if ((uint64_t)account->totals.pinned + cost > ledger_pin_budget(account) / 2)
             return false;
     if (count == 1)

@@ -14,7 +14,8 @@ struct piece {
     struct write_source source;
 };
 
-static int store(struct buffer *buffer, int descriptor, const struct piece *piece, uint32_t allocate)
+static int store(struct buffer *buffer, int descriptor, const struct piece *piece,
+                 uint32_t allocate)
 {
     off_t offset = (off_t)(piece->index * CHUNK_BYTES + piece->from);
     engine_unlock(buffer->tiers);
@@ -37,7 +38,8 @@ static uint16_t still_lost(uint16_t lost_frames, const struct piece *piece, uint
 {
     uint32_t from = frame_count(piece->from) * FRAME_BYTES;
     bool to_the_end = piece->to >= chunk_length(size, piece->index);
-    return lost_frames & ~frames_touching(from, to_the_end ? CHUNK_BYTES : piece->to / FRAME_BYTES * FRAME_BYTES);
+    return lost_frames &
+           ~frames_touching(from, to_the_end ? CHUNK_BYTES : piece->to / FRAME_BYTES * FRAME_BYTES);
 }
 
 static void grow_over(struct buffer *buffer, const struct piece *piece)
@@ -46,7 +48,8 @@ static void grow_over(struct buffer *buffer, const struct piece *piece)
 }
 
 /* For a chunk that is not resident and need not be read. Returns 1 after a wait. */
-static int store_without_loading(struct buffer *buffer, const struct piece *piece, struct wait *wait)
+static int store_without_loading(struct buffer *buffer, const struct piece *piece,
+                                 struct wait *wait)
 {
     struct chunk_fill fill;
     int error = chunk_fill_begin(buffer, piece->index, wait, &fill);
@@ -79,7 +82,8 @@ static int store_resident(struct chunk *chunk, const struct piece *piece)
     if (!error)
         error = store(buffer, descriptor, piece, 0);
     chunk->storing = false;
-    struct chunk_content healed = {CHUNK_DIRTY, .lost_frames = still_lost(chunk->lost_frames, piece, buffer->size)};
+    struct chunk_content healed = {
+        CHUNK_DIRTY, .lost_frames = still_lost(chunk->lost_frames, piece, buffer->size)};
     if (!error && healed.lost_frames != chunk->lost_frames)
         error = chunk_commit(chunk, CHUNK_DIRTY, &healed);
     chunk_unhold(chunk);

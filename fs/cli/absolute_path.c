@@ -9,7 +9,8 @@
 static int append(char resolved[PATH_MAX], const char *name)
 {
     char joined[PATH_MAX];
-    if (snprintf(joined, sizeof joined, "%s/%s", strcmp(resolved, "/") ? resolved : "", name) >= PATH_MAX)
+    if (snprintf(joined, sizeof joined, "%s/%s", strcmp(resolved, "/") ? resolved : "", name) >=
+        PATH_MAX)
         return -ENAMETOOLONG;
     if (realpath(joined, resolved))
         return 0;

@@ -29,12 +29,14 @@ struct report {
     json_t *damaged, *lost;
 };
 
-static void note(struct report *report, struct fs *fs, const struct node *node, int64_t damaged_bytes)
+static void note(struct report *report, struct fs *fs, const struct node *node,
+                 int64_t damaged_bytes)
 {
     char path[PATH_MAX];
     node_describe(fs->catalog, node->inode, path, sizeof path);
     if (damaged_bytes)
-        json_array_append_new(report->damaged, json_pack("{so sI}", "path", json_text(path), "bytes", (json_int_t)damaged_bytes));
+        json_array_append_new(report->damaged, json_pack("{so sI}", "path", json_text(path),
+                                                         "bytes", (json_int_t)damaged_bytes));
     else
         json_array_append_new(report->lost, json_text(path));
     if (report->json)
@@ -76,17 +78,19 @@ static int verify_files(struct fs *fs, struct report *report)
 static void summarise(const struct report *report)
 {
     if (report->json) {
-        json_t *summary = json_pack("{sI sI sb sb sO sO}", "files", (json_int_t)report->files, "bytes",
-                                    (json_int_t)report->bytes, "repaired", report->repair, "catalog_rebuilt",
-                                    report->salvaged, "damaged", report->damaged, "lost", report->lost);
+        json_t *summary =
+            json_pack("{sI sI sb sb sO sO}", "files", (json_int_t)report->files, "bytes",
+                      (json_int_t)report->bytes, "repaired", report->repair, "catalog_rebuilt",
+                      report->salvaged, "damaged", report->damaged, "lost", report->lost);
         cli_put_json(summary, JSON_INDENT(2));
         json_decref(summary);
         return;
     }
     if (report->salvaged)
         puts("the catalog was damaged, and is rebuilt from its intact records");
-    printf("%" PRIu64 " files, %s: %zu damaged, %zu lost\n", report->files, format_size(report->bytes).text,
-           json_array_size(report->damaged), json_array_size(report->lost));
+    printf("%" PRIu64 " files, %s: %zu damaged, %zu lost\n", report->files,
+           format_size(report->bytes).text, json_array_size(report->damaged),
+           json_array_size(report->lost));
 }
 
 static int check(const char *state_dir, struct report *report)
@@ -109,13 +113,16 @@ static int check(const char *state_dir, struct report *report)
     summarise(report);
     if (report->repair || !json_array_size(report->damaged))
         return EXIT_DONE;
-    return cli_fail("%s has damaged files; 'spillfs check --repair' keeps what is intact", state_dir);
+    return cli_fail("%s has damaged files; 'spillfs check --repair' keeps what is intact",
+                    state_dir);
 }
 
 int command_check(int argc, char **argv)
 {
-    static const struct option flags[] = {{"repair", no_argument, NULL, 'r'}, {"json", no_argument, NULL, 'j'},
-                                          {"help", no_argument, NULL, 'h'}, {0}};
+    static const struct option flags[] = {{"repair", no_argument, NULL, 'r'},
+                                          {"json", no_argument, NULL, 'j'},
+                                          {"help", no_argument, NULL, 'h'},
+                                          {0}};
     struct report report = {0};
     char state_dir[PATH_MAX];
     for (int option; (option = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
@@ -130,7 +137,8 @@ int command_check(int argc, char **argv)
         return cli_fail("cannot use %s: %s", argv[optind], strerror(-error));
     report.damaged = json_array();
     report.lost = json_array();
-    int status = report.damaged && report.lost ? check(state_dir, &report) : cli_fail("out of memory");
+    int status =
+        report.damaged && report.lost ? check(state_dir, &report) : cli_fail("out of memory");
     json_decref(report.damaged);
     json_decref(report.lost);
     return status;

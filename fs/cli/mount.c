@@ -41,7 +41,8 @@ static int resolve(struct daemon *daemon, const char *what, const char **path)
         return cli_fail("cannot use %s %s: %s", what, *path, strerror(-error));
     *path = resolved;
     if (resolved != mountpoint && path_contains(mountpoint, resolved))
-        return cli_fail("the %s %s is inside the mountpoint %s; keep them apart", what, resolved, mountpoint);
+        return cli_fail("the %s %s is inside the mountpoint %s; keep them apart", what, resolved,
+                        mountpoint);
     return 0;
 }
 
@@ -51,14 +52,18 @@ static int clear_mountpoint(const char *mountpoint)
     struct stat status;
     while (kernel_mount_source(mountpoint, source, sizeof source)) {
         if (!kernel_mount_is_dead(mountpoint))
-            return cli_fail("%s is in use: %s is mounted there; unmount it first", mountpoint, source);
+            return cli_fail("%s is in use: %s is mounted there; unmount it first", mountpoint,
+                            source);
         int error = kernel_unmount(mountpoint, true);
         if (error)
             return cli_fail("cannot clear the dead mount at %s: %s", mountpoint, strerror(-error));
     }
     if (stat(mountpoint, &status) != 0)
-        return cli_fail("cannot use mountpoint %s: %s; it must be a directory", mountpoint, strerror(errno));
-    return S_ISDIR(status.st_mode) ? 0 : cli_fail("mountpoint %s is not a directory; name one", mountpoint);
+        return cli_fail("cannot use mountpoint %s: %s; it must be a directory", mountpoint,
+                        strerror(errno));
+    return S_ISDIR(status.st_mode)
+               ? 0
+               : cli_fail("mountpoint %s is not a directory; name one", mountpoint);
 }
 
 static int check_places(struct daemon *daemon)
@@ -77,8 +82,9 @@ static int check_places(struct daemon *daemon)
         return cli_fail("the mountpoint %s is inside the state directory %s; keep them apart",
                         config->mountpoint, config->tiers.state_dir);
     if (stat("/dev/fuse", &device) != 0 || access("/dev/fuse", R_OK | W_OK) != 0)
-        return cli_fail("cannot open /dev/fuse: %s; load the fuse module, or pass the device to the container",
-                        strerror(errno));
+        return cli_fail(
+            "cannot open /dev/fuse: %s; load the fuse module, or pass the device to the container",
+            strerror(errno));
     if (!config->source)
         config->source = config->tiers.state_dir;
     return clear_mountpoint(config->mountpoint);
@@ -93,7 +99,8 @@ static uint64_t disk_total(const struct tiers_config *config)
         char copy[PATH_MAX], *path = copy;
         struct statvfs space;
         struct stat status = {0};
-        snprintf(copy, sizeof copy, "%s", config->disk_count ? config->disks[i] : config->state_dir);
+        snprintf(copy, sizeof copy, "%s",
+                 config->disk_count ? config->disks[i] : config->state_dir);
         while (stat(path, &status) != 0 && strcmp(path, "/") != 0)
             path = dirname(path);
         size_t first = 0;
@@ -119,9 +126,11 @@ static int open_device(struct mount_options *options)
         return 0;
     }
     uint64_t available = config->device_store->free_bytes;
-    if (parse_size(wanted, available, &config->device_quota) == 0 && config->device_quota <= available)
+    if (parse_size(wanted, available, &config->device_quota) == 0 &&
+        config->device_quota <= available)
         return 0;
-    return cli_fail("--device-quota '%s' is more than the %s that is free on the device", wanted, format_size(available).text);
+    return cli_fail("--device-quota '%s' is more than the %s that is free on the device", wanted,
+                    format_size(available).text);
 }
 
 static void notify_systemd(const char *message)
@@ -149,10 +158,12 @@ static void on_ready(void *context)
     struct tiers_stats stats;
     char quotas[128];
     tiers_stats(daemon->fs->tiers, &stats);
-    int length = sprintf(quotas, "host quota %s, disk quota %s", format_size(stats.usage[TIER_HOST].quota).text,
+    int length = sprintf(quotas, "host quota %s, disk quota %s",
+                         format_size(stats.usage[TIER_HOST].quota).text,
                          format_size(stats.usage[TIER_DISK].quota).text);
     if (options->config.tiers.device_store)
-        sprintf(quotas + length, ", device quota %s", format_size(stats.usage[TIER_DEVICE].quota).text);
+        sprintf(quotas + length, ", device quota %s",
+                format_size(stats.usage[TIER_DEVICE].quota).text);
     if (daemon->parent >= 0) {
         if (!options->config.tiers.host_quota || !options->disk_quota)
             printf("spillfs: %s\n", quotas);
@@ -165,7 +176,8 @@ static void on_ready(void *context)
         if (daemon->log < 0)
             log_to_syslog();
     }
-    log_message(LOG_INFO, "serving %s at %s%s: %s", options->config.tiers.state_dir, options->config.mountpoint,
+    log_message(LOG_INFO, "serving %s at %s%s: %s", options->config.tiers.state_dir,
+                options->config.mountpoint,
                 stats.adopted ? ", with the RAM tier that the last daemon left" : "", quotas);
     notify_systemd("READY=1");
     if (daemon->parent >= 0 && write(daemon->parent, "", 1) == 1)
@@ -218,7 +230,9 @@ static int serve(struct daemon *daemon)
     notify_systemd("STOPPING=1");
     int error = fs_close(daemon->fs, !daemon->fs->keep_host_tier);
     if (error && !status)
-        log_message(LOG_ERR, "cannot put everything on disk: %s; the rest stays in RAM for the next mount", strerror(-error));
+        log_message(LOG_ERR,
+                    "cannot put everything on disk: %s; the rest stays in RAM for the next mount",
+                    strerror(-error));
     return error ? EXIT_FAILED : status;
 }
 
@@ -264,11 +278,12 @@ int command_mount(int argc, char **argv)
     int status = mount_options_parse(argc, argv, options);
     if (status != CLI_GO_ON || (status = check_places(&daemon)))
         return status;
-    if (options->disk_quota &&
-        parse_size(options->disk_quota, disk_total(&options->config.tiers), &options->config.tiers.disk_quota) != 0)
+    if (options->disk_quota && parse_size(options->disk_quota, disk_total(&options->config.tiers),
+                                          &options->config.tiers.disk_quota) != 0)
         return cli_fail("the disk does not tell its size; give --disk-quota in bytes");
     /* A closed standard stream's number would go to one of our own files. */
-    for (int file; (file = open("/dev/null", O_RDWR)) >= 0 && (file <= STDERR_FILENO || close(file));)
+    for (int file;
+         (file = open("/dev/null", O_RDWR)) >= 0 && (file <= STDERR_FILENO || close(file));)
         continue;
     daemon.log = daemon.parent = -1;
     return options->foreground ? run_daemon(&daemon) : run_in_background(&daemon);

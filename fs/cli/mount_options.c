@@ -67,7 +67,7 @@ static int bad_value(const char *name, const char *value, const char *expected)
 
 static int set_size(struct mount_options *options, const struct option *flag, const char *value)
 {
-    uint64_t bytes, memory = machine_memory();
+    uint64_t bytes, memory = host_memory_total();
     if (parse_size(value, memory, &bytes) != 0)
         return bad_value(flag->name, value, "a size; try 512M, 1.5G or 20%");
     if (flag->val == DISK_QUOTA)
@@ -77,13 +77,15 @@ static int set_size(struct mount_options *options, const struct option *flag, co
     else if (bytes < MIN_HOST_QUOTA)
         return cli_usage("--host-quota '%s' is too small; the least is 16M", value);
     else if (bytes > memory)
-        return cli_usage("--host-quota '%s' is more than the memory here, %s", value, format_size(memory).text);
+        return cli_usage("--host-quota '%s' is more than the memory here, %s", value,
+                         format_size(memory).text);
     else
         options->config.tiers.host_quota = bytes;
     return CLI_GO_ON;
 }
 
-static int set_count(const char *name, const char *value, unsigned least, unsigned most, unsigned *out)
+static int set_count(const char *name, const char *value, unsigned least, unsigned most,
+                     unsigned *out)
 {
     char *end;
     unsigned long count = strtoul(value, &end, 10);
@@ -157,7 +159,8 @@ static bool set_switch(struct fs_config *config, const char *word)
     for (size_t i = 0; i < sizeof kernel_flags / sizeof *kernel_flags; i++) {
         bool on = strcmp(word, kernel_flags[i].on) == 0;
         if (on || strcmp(word, kernel_flags[i].off) == 0) {
-            config->mount_flags = (config->mount_flags & ~kernel_flags[i].flag) | (on ? kernel_flags[i].flag : 0);
+            config->mount_flags =
+                (config->mount_flags & ~kernel_flags[i].flag) | (on ? kernel_flags[i].flag : 0);
             return true;
         }
     }
@@ -168,10 +171,13 @@ static bool set_switch(struct fs_config *config, const char *word)
     if (flag)
         *flag = true;
     /* These are for mount(8) and systemd, or are how every mount behaves. */
-    return flag || !strncmp(word, "x-", 2) || !strncmp(word, "X-", 2) || !strncmp(word, "comment=", 8) ||
+    return flag || !strncmp(word, "x-", 2) || !strncmp(word, "X-", 2) ||
+           !strncmp(word, "comment=", 8) ||
            is_in("defaults auto noauto nofail user users nouser owner group _netdev atime noatime "
-                 "relatime norelatime strictatime nostrictatime diratime nodiratime lazytime nolazytime "
-                 "silent loud default_permissions nonempty subtype=spillfs", word);
+                 "relatime norelatime strictatime nostrictatime diratime nodiratime lazytime "
+                 "nolazytime "
+                 "silent loud default_permissions nonempty subtype=spillfs",
+                 word);
 }
 
 static int set_by_name(struct mount_options *options, char *word)
@@ -191,9 +197,11 @@ static int set_by_name(struct mount_options *options, char *word)
 int mount_options_parse(int argc, char **argv, struct mount_options *options)
 {
     *options = (struct mount_options){.config.mount_flags = MS_NOSUID | MS_NODEV | MS_NOATIME};
-    options->config.tiers = (struct tiers_config){.disks = options->disks, .disk_quota = NO_QUOTA, .wait = 60 * SECOND};
+    options->config.tiers =
+        (struct tiers_config){.disks = options->disks, .disk_quota = NO_QUOTA, .wait = 60 * SECOND};
     int status = CLI_GO_ON, index = 0;
-    for (int option; status == CLI_GO_ON && (option = getopt_long(argc, argv, ":fho:", flags, &index)) != -1;) {
+    for (int option;
+         status == CLI_GO_ON && (option = getopt_long(argc, argv, ":fho:", flags, &index)) != -1;) {
         if (option == 'h')
             status = cli_help(help);
         else if (option == 'f')
@@ -202,7 +210,8 @@ int mount_options_parse(int argc, char **argv, struct mount_options *options)
             for (char *rest = optarg; rest && status == CLI_GO_ON;)
                 status = set_by_name(options, strsep(&rest, ","));
         else
-            status = option >= HOST_QUOTA ? set(options, &flags[index], optarg) : cli_bad_option(option, argv);
+            status = option >= HOST_QUOTA ? set(options, &flags[index], optarg)
+                                          : cli_bad_option(option, argv);
     }
     if (status != CLI_GO_ON)
         return status;

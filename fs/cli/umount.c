@@ -33,7 +33,8 @@ static void read_status(struct mounted *mounted)
     json_t *status = json_load_file(path, 0, NULL);
     const char *state_dir, *host_dir;
     int pid;
-    if (json_unpack(status, "{si ss ss}", "pid", &pid, "state_dir", &state_dir, "host_dir", &host_dir) == 0) {
+    if (json_unpack(status, "{si ss ss}", "pid", &pid, "state_dir", &state_dir, "host_dir",
+                    &host_dir) == 0) {
         /* JSON cannot hold every name, but the mount table shows another only under `fsname`. */
         if (access(state_dir, F_OK) == 0)
             snprintf(mounted->state_dir, PATH_MAX, "%s", state_dir);
@@ -45,7 +46,8 @@ static void read_status(struct mounted *mounted)
 
 static int tell_daemon(const struct mounted *mounted, const char *plan)
 {
-    return setxattr(mounted->mountpoint, "user.spillfs.unmount", plan, strlen(plan), 0) ? -errno : 0;
+    return setxattr(mounted->mountpoint, "user.spillfs.unmount", plan, strlen(plan), 0) ? -errno
+                                                                                        : 0;
 }
 
 static int prepare(const struct mounted *mounted, bool discard)
@@ -57,9 +59,12 @@ static int prepare(const struct mounted *mounted, bool discard)
     if (error == -EBUSY)
         return cli_fail("%s is busy: programs hold views; 'spillfs status' names them", path);
     if (error == -EPERM || error == -EACCES)
-        return cli_fail("cannot unmount %s: %s; only root or the user who mounted it can", path, strerror(-error));
-    return cli_fail("%s stays mounted, as its data cannot be put on disk: %s; delete files, raise the "
-                    "disk quota or use --discard", path, strerror(-error));
+        return cli_fail("cannot unmount %s: %s; only root or the user who mounted it can", path,
+                        strerror(-error));
+    return cli_fail(
+        "%s stays mounted, as its data cannot be put on disk: %s; delete files, raise the "
+        "disk quota or use --discard",
+        path, strerror(-error));
 }
 
 static int unmount(const struct mounted *mounted)
@@ -74,7 +79,8 @@ static int unmount(const struct mounted *mounted)
         return 0;
     tell_daemon(mounted, "cancel");
     if (error == -EBUSY)
-        return cli_fail("%s is busy; close its files and leave its folders first", mounted->mountpoint);
+        return cli_fail("%s is busy; close its files and leave its folders first",
+                        mounted->mountpoint);
     return cli_fail("cannot unmount %s: %s", mounted->mountpoint, strerror(-error));
 }
 
@@ -89,8 +95,10 @@ static int await_daemon(const struct mounted *mounted)
     if (directory >= 0)
         close(directory);
     if (!ended)
-        return cli_fail("%s is unmounted here, but its daemon still runs; unmount it in the other mount "
-                        "namespaces too", mounted->mountpoint);
+        return cli_fail(
+            "%s is unmounted here, but its daemon still runs; unmount it in the other mount "
+            "namespaces too",
+            mounted->mountpoint);
     poll(&process, 1, mounted->daemon < 0 ? 0 : directory < 0 ? 60000 : 5000);
     return 0;
 }
@@ -115,9 +123,11 @@ static int take_down(struct mounted *mounted, bool discard)
         int error = kernel_unmount(path, true);
         if (error)
             return cli_fail("cannot clear the dead mount at %s: %s", path, strerror(-error));
-        return discard ? discard_state(mounted->state_dir)
-                       : cli_fail("the daemon of %s had died, so its data may be in RAM only; mount %s "
-                                  "again and unmount it", path, mounted->state_dir);
+        return discard
+                   ? discard_state(mounted->state_dir)
+                   : cli_fail("the daemon of %s had died, so its data may be in RAM only; mount %s "
+                              "again and unmount it",
+                              path, mounted->state_dir);
     }
     read_status(mounted);
     if (prepare(mounted, discard) || unmount(mounted) || await_daemon(mounted))
@@ -125,14 +135,17 @@ static int take_down(struct mounted *mounted, bool discard)
     if (discard)
         return discard_state(mounted->state_dir);
     if (access(mounted->host_dir, F_OK) == 0)
-        return cli_fail("%s is unmounted, but some of its data is in RAM only; see the log, then mount %s "
-                        "again", path, mounted->state_dir);
+        return cli_fail(
+            "%s is unmounted, but some of its data is in RAM only; see the log, then mount %s "
+            "again",
+            path, mounted->state_dir);
     return EXIT_DONE;
 }
 
 int command_umount(int argc, char **argv)
 {
-    static const struct option flags[] = {{"discard", no_argument, NULL, 'd'}, {"help", no_argument, NULL, 'h'}, {0}};
+    static const struct option flags[] = {
+        {"discard", no_argument, NULL, 'd'}, {"help", no_argument, NULL, 'h'}, {0}};
     struct mounted mounted = {.daemon = -1};
     bool discard = false;
     for (int option; (option = getopt_long(argc, argv, ":h", flags, NULL)) != -1; discard = true)
@@ -141,5 +154,6 @@ int command_umount(int argc, char **argv)
     if (argc - optind != 1)
         return cli_usage("umount needs one MOUNTPOINT; see 'spillfs umount --help'");
     int error = absolute_path(argv[optind], mounted.mountpoint);
-    return error ? cli_fail("cannot use %s: %s", argv[optind], strerror(-error)) : take_down(&mounted, discard);
+    return error ? cli_fail("cannot use %s: %s", argv[optind], strerror(-error))
+                 : take_down(&mounted, discard);
 }

@@ -61,7 +61,8 @@ static int64_t to_nanoseconds(struct timespec time)
     return time.tv_sec * (int64_t)SECOND + time.tv_nsec;
 }
 
-static struct inode_record changed_record(struct inode_record record, const struct stat *wanted, int which)
+static struct inode_record changed_record(struct inode_record record, const struct stat *wanted,
+                                          int which)
 {
     record.ctime = time_now();
     if (which & FUSE_SET_ATTR_MODE)
@@ -71,9 +72,11 @@ static struct inode_record changed_record(struct inode_record record, const stru
     if (which & FUSE_SET_ATTR_GID)
         record.gid = wanted->st_gid;
     if (which & FUSE_SET_ATTR_ATIME)
-        record.atime = which & FUSE_SET_ATTR_ATIME_NOW ? record.ctime : to_nanoseconds(wanted->st_atim);
+        record.atime =
+            which & FUSE_SET_ATTR_ATIME_NOW ? record.ctime : to_nanoseconds(wanted->st_atim);
     if (which & FUSE_SET_ATTR_MTIME)
-        record.mtime = which & FUSE_SET_ATTR_MTIME_NOW ? record.ctime : to_nanoseconds(wanted->st_mtim);
+        record.mtime =
+            which & FUSE_SET_ATTR_MTIME_NOW ? record.ctime : to_nanoseconds(wanted->st_mtim);
     return record;
 }
 
@@ -141,7 +144,8 @@ static void narrow_to_tenant(struct fs *fs, uint64_t inode, uint64_t *used, uint
     fs_unlock(fs);
 }
 
-/* The size is both tiers together. A chunk that is in both counts once, as what it takes on disk. */
+/* The size is both tiers together. A chunk that is in both counts once, as what it takes on disk.
+ */
 static void on_statfs(fuse_req_t request, fuse_ino_t inode)
 {
     struct fs *fs = fs_of(request);
@@ -149,8 +153,9 @@ static void on_statfs(fuse_req_t request, fuse_ino_t inode)
     tiers_stats(fs->tiers, &stats);
     const struct tier_usage *host = &stats.usage[TIER_HOST], *disk = &stats.usage[TIER_DISK];
     uint64_t on_disk = disk->used - stats.disk_freeing, used = on_disk + host->unsaved;
-    uint64_t available = less(host->quota, stats.staging + host->unsaved) +
-                         least(less(disk->quota, on_disk), tiers_disk_available(fs->tiers) + stats.disk_freeing);
+    uint64_t available =
+        less(host->quota, stats.staging + host->unsaved) +
+        least(less(disk->quota, on_disk), tiers_disk_available(fs->tiers) + stats.disk_freeing);
     narrow_to_tenant(fs, inode, &used, &available);
     fs_lock(fs);
     uint64_t files = fs->nodes.count;

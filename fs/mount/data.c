@@ -17,7 +17,8 @@ static void reply_in_place(struct read_target *target, const void *bytes, size_t
     reply->request = NULL;
 }
 
-static void on_read(fuse_req_t request, fuse_ino_t inode, size_t size, off_t offset, struct fuse_file_info *file)
+static void on_read(fuse_req_t request, fuse_ino_t inode, size_t size, off_t offset,
+                    struct fuse_file_info *file)
 {
     if (inspect_owns(inode)) {
         inspect_read(request, size, offset, file);
@@ -25,7 +26,8 @@ static void on_read(fuse_req_t request, fuse_ino_t inode, size_t size, off_t off
     }
     struct handle *handle = handle_of(file);
     struct reply reply = {{request_scratch(), reply_in_place}, request};
-    ssize_t count = buffer_read(handle->node->buffer, (uint64_t)offset, size, &reply.target, &handle->cursor, request_wait());
+    ssize_t count = buffer_read(handle->node->buffer, (uint64_t)offset, size, &reply.target,
+                                &handle->cursor, request_wait());
     if (reply.request && count < 0)
         fuse_reply_err(request, (int)-count);
     else if (reply.request)
@@ -51,8 +53,8 @@ static bool is_unread(struct write_source source, size_t size)
     return source.bytes || (ioctl(source.pipe, FIONREAD, &queued) == 0 && (size_t)queued == size);
 }
 
-static void on_write(fuse_req_t request, fuse_ino_t inode, const char *bytes, size_t size, off_t offset,
-                     struct fuse_file_info *file)
+static void on_write(fuse_req_t request, fuse_ino_t inode, const char *bytes, size_t size,
+                     off_t offset, struct fuse_file_info *file)
 {
     struct fs *fs = fs_of(request);
     struct node *node = ((struct handle *)handle_of(file))->node;
@@ -62,7 +64,8 @@ static void on_write(fuse_req_t request, fuse_ino_t inode, const char *bytes, si
     (void)inode;
     do
         count = buffer_write(node->buffer, (uint64_t)offset, size, source, wait);
-    while ((count == -ENOSPC || count == -EDQUOT) && is_unread(source, size) && space_was_freed(fs, wait));
+    while ((count == -ENOSPC || count == -EDQUOT) && is_unread(source, size) &&
+           space_was_freed(fs, wait));
     if (count > 0)
         node_note_write(fs, node, file->writepage ? 0 : caller_of(request).uid);
     /* The kernel takes a short write of cached pages for a whole one. */
@@ -74,7 +77,8 @@ static void on_write(fuse_req_t request, fuse_ino_t inode, const char *bytes, si
         fuse_reply_write(request, (size_t)count);
 }
 
-static void on_fsync(fuse_req_t request, fuse_ino_t inode, int data_only, struct fuse_file_info *file)
+static void on_fsync(fuse_req_t request, fuse_ino_t inode, int data_only,
+                     struct fuse_file_info *file)
 {
     struct fs *fs = fs_of(request);
     int error = 0;
@@ -93,7 +97,8 @@ static void on_fsync(fuse_req_t request, fuse_ino_t inode, int data_only, struct
 }
 
 /* Allocating only sets the size: holes take no memory, and disk use depends on the data. */
-static int allocate(struct buffer *buffer, int mode, uint64_t offset, uint64_t length, struct wait *wait)
+static int allocate(struct buffer *buffer, int mode, uint64_t offset, uint64_t length,
+                    struct wait *wait)
 {
     int action = mode & ~FALLOC_FL_KEEP_SIZE;
     if (action && action != FALLOC_FL_PUNCH_HOLE && action != FALLOC_FL_ZERO_RANGE)
@@ -117,7 +122,8 @@ static void on_fallocate(fuse_req_t request, fuse_ino_t inode, int mode, off_t o
     fuse_reply_err(request, -error);
 }
 
-static void on_lseek(fuse_req_t request, fuse_ino_t inode, off_t offset, int whence, struct fuse_file_info *file)
+static void on_lseek(fuse_req_t request, fuse_ino_t inode, off_t offset, int whence,
+                     struct fuse_file_info *file)
 {
     struct fs *fs = fs_of(request);
     if (inspect_owns(inode) || offset < 0) {
@@ -141,8 +147,9 @@ static void on_lseek(fuse_req_t request, fuse_ino_t inode, off_t offset, int whe
 }
 
 static void on_copy_file_range(fuse_req_t request, fuse_ino_t from_inode, off_t from_offset,
-                               struct fuse_file_info *from_file, fuse_ino_t to_inode, off_t to_offset,
-                               struct fuse_file_info *to_file, size_t length, int flags)
+                               struct fuse_file_info *from_file, fuse_ino_t to_inode,
+                               off_t to_offset, struct fuse_file_info *to_file, size_t length,
+                               int flags)
 {
     (void)to_inode;
     (void)flags;
@@ -154,7 +161,8 @@ static void on_copy_file_range(fuse_req_t request, fuse_ino_t from_inode, off_t 
     struct node *to = ((struct handle *)handle_of(to_file))->node;
     /* Whole chunks, so that the caller's next call starts on one and can share it. */
     length = length < 1024 * CHUNK_BYTES ? length : 512 * CHUNK_BYTES;
-    ssize_t count = buffer_copy(from->buffer, (uint64_t)from_offset, to->buffer, (uint64_t)to_offset, length, request_wait());
+    ssize_t count = buffer_copy(from->buffer, (uint64_t)from_offset, to->buffer,
+                                (uint64_t)to_offset, length, request_wait());
     if (count > 0)
         node_note_write(fs_of(request), to, caller_of(request).uid);
     if (count < 0)

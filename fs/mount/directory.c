@@ -1,11 +1,13 @@
 /* Listing and syncing directories. */
 #include "fs/mount/internal.h"
 
-bool listing_add(struct listing *listing, const char *name, uint64_t inode, uint32_t type, uint64_t position)
+bool listing_add(struct listing *listing, const char *name, uint64_t inode, uint32_t type,
+                 uint64_t position)
 {
     struct stat status = {.st_ino = inode, .st_mode = type};
     size_t room = listing->size - listing->used;
-    size_t size = fuse_add_direntry(listing->request, listing->bytes + listing->used, room, name, &status, (off_t)position);
+    size_t size = fuse_add_direntry(listing->request, listing->bytes + listing->used, room, name,
+                                    &status, (off_t)position);
     listing->used += size <= room ? size : 0;
     return size <= room;
 }
@@ -55,7 +57,8 @@ static void on_releasedir(fuse_req_t request, fuse_ino_t inode, struct fuse_file
         fuse_reply_err(request, 0);
 }
 
-static void on_fsyncdir(fuse_req_t request, fuse_ino_t inode, int data_only, struct fuse_file_info *file)
+static void on_fsyncdir(fuse_req_t request, fuse_ino_t inode, int data_only,
+                        struct fuse_file_info *file)
 {
     struct wait *wait = request_wait();
     (void)inode;

@@ -15,7 +15,8 @@ static int load_inode(void *context, uint64_t inode, const struct inode_record *
 static int make_root(struct fs *fs)
 {
     int64_t now = time_now();
-    struct inode_record record = {now, now, now, .mode = S_IFDIR | 0755, .uid = geteuid(), .gid = getegid(), .links = 2};
+    struct inode_record record = {
+        now, now, now, .mode = S_IFDIR | 0755, .uid = geteuid(), .gid = getegid(), .links = 2};
     struct node *root = node_add(fs, ROOT_INODE, &record);
     return root ? node_save(fs, root, &record) : -ENOMEM;
 }
@@ -41,7 +42,8 @@ static int attach_quota(struct fs *fs, struct node *node, struct node *parent, v
     struct quota_record quota;
     (void)parent;
     (void)context;
-    if (!node->account || catalog_get_named(fs->catalog, node->inode, RECORD_QUOTA, "", &quota, sizeof quota) < 0)
+    if (!node->account ||
+        catalog_get_named(fs->catalog, node->inode, RECORD_QUOTA, "", &quota, sizeof quota) < 0)
         return 0;
     return quota_attach(fs, node, &quota);
 }
@@ -58,7 +60,9 @@ static int load_nodes(struct fs *fs)
 {
     struct batch orphans = {0};
     struct node *node;
-    int error = catalog_scan(fs->catalog, &(struct catalog_visitor){.inode = load_inode, .quota = note_quota, .context = fs});
+    int error = catalog_scan(
+        fs->catalog,
+        &(struct catalog_visitor){.inode = load_inode, .quota = note_quota, .context = fs});
     if (!error && !node_find(fs, ROOT_INODE))
         error = make_root(fs);
     for (size_t at = 0; !error && (node = idmap_next(&fs->nodes, &at));)

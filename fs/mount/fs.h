@@ -12,6 +12,7 @@
 #include "tiers/tiers.h"
 
 #include <jansson.h>
+#include <limits.h>
 #include <pthread.h>
 
 enum access_mode {
@@ -36,8 +37,8 @@ struct node {
     uint32_t holds;
     uint32_t permission_epoch; /* changes with the mode or owner */
     bool has_quota;            /* the account is its own */
-    bool deleted;      /* only the kernel still knows it */
-    bool unrecorded; /* the catalog has nothing of it but, perhaps, its content */
+    bool deleted;              /* only the kernel still knows it */
+    bool unrecorded;           /* the catalog has nothing of it but, perhaps, its content */
     bool record_stale;         /* the catalog has older times */
 };
 
@@ -45,7 +46,7 @@ struct fs_config {
     struct tiers_config tiers;
     const char *mountpoint;
     const char *metrics_address; /* NULL: no HTTP server */
-    const char *source; /* what the mount table shows */
+    const char *source;          /* what the mount table shows */
     unsigned long mount_flags;
     unsigned max_read; /* 0: no limit */
     bool allow_other, allow_root, debug;
@@ -74,7 +75,7 @@ struct fs {
     unsigned waiters;
     unsigned nameless; /* files that are unlinked, and still held or being deleted */
     atomic_bool passthrough, direct_mmap, keep_host_tier;
-    int device; /* /dev/fuse */
+    int device;             /* /dev/fuse */
     bool has_stored_quotas; /* when it was loaded */
     struct fuse_session *session;
     struct request_loop *loop;

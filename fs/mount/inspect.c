@@ -87,13 +87,15 @@ static struct node *node_of_link_name(struct fs *fs, const char *name)
     return *name ? NULL : tree_resolve(fs, path);
 }
 
-static bool belongs_in(struct fs *fs, struct node *node, uint64_t folder, const struct caller *caller)
+static bool belongs_in(struct fs *fs, struct node *node, uint64_t folder,
+                       const struct caller *caller)
 {
     struct buffer_info info;
     if (!node || !node->buffer || !node->record.links)
         return false;
     buffer_info(node->buffer, &info);
-    bool has_data = info.bytes[folder - FIRST_TIER] || (folder == FIRST_TIER + TIER_DISK && info.disk_logical);
+    bool has_data =
+        info.bytes[folder - FIRST_TIER] || (folder == FIRST_TIER + TIER_DISK && info.disk_logical);
     return has_data && tree_is_visible(fs, node, caller);
 }
 
@@ -121,7 +123,8 @@ void inspect_lookup(fuse_req_t request, uint64_t parent, const char *name)
     struct fuse_entry_param entry = {0};
     for (uint64_t inode = TOP; inode < END; inode++)
         if (fixed[inode].parent == parent && strcmp(fixed[inode].name, name) == 0)
-            entry = (struct fuse_entry_param){.ino = inode, .entry_timeout = CACHE_SECONDS, .attr_timeout = 1};
+            entry = (struct fuse_entry_param){
+                .ino = inode, .entry_timeout = CACHE_SECONDS, .attr_timeout = 1};
     if (parent >= FIRST_TIER && parent < END) {
         fs_lock(fs);
         struct node *node = node_of_link_name(fs, name);
@@ -159,7 +162,8 @@ static int write_status(struct fs *fs, FILE *stream, const struct caller *caller
     if (!status)
         return -ENOMEM;
     status_hide_from(fs, status, caller);
-    int failed = json_dumpf(status, stream, JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(12));
+    int failed =
+        json_dumpf(status, stream, JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(12));
     json_decref(status);
     return failed || fputc('\n', stream) < 0 ? -ENOMEM : 0;
 }
@@ -213,7 +217,8 @@ void inspect_read(fuse_req_t request, size_t size, off_t offset, struct fuse_fil
 {
     const struct contents *contents = handle_of(file);
     size_t from = (size_t)offset < contents->size ? (size_t)offset : contents->size;
-    fuse_reply_buf(request, contents->bytes + from, size < contents->size - from ? size : contents->size - from);
+    fuse_reply_buf(request, contents->bytes + from,
+                   size < contents->size - from ? size : contents->size - from);
 }
 
 void inspect_readdir(struct listing *listing, off_t offset, struct fuse_file_info *file)

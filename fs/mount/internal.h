@@ -1,4 +1,5 @@
-/* What the request handlers share. Functions that take a node need fs->lock, unless they say not. */
+/* What the request handlers share. Functions that take a node need fs->lock, unless they say not.
+ */
 #pragma once
 
 #include "fs/mount/hooks.h"
@@ -86,14 +87,16 @@ void node_forget(struct fs *fs, uint64_t inode, uint64_t count);
 void node_stat(const struct node *node, struct stat *status);
 int node_save(struct fs *fs, struct node *node, const struct inode_record *record);
 void node_note_write(struct fs *fs, struct node *node, uid_t writer); /* takes the lock */
-int nodes_save_times(struct fs *fs); /* takes the lock */
+int nodes_save_times(struct fs *fs);                                  /* takes the lock */
 /* Sleeps on fs->changed for a moment. -EINTR, or -EBUSY once `deadline` has passed. */
 int fs_wait(struct fs *fs, struct wait *wait, uint64_t deadline);
 bool caller_is_owner(const struct caller *caller); /* of the mount, or root */
 
 /* tree.c */
 typedef int tree_visitor(struct fs *fs, struct node *node, struct node *parent, void *context);
-enum { TREE_SKIP = 1 }; /* from a visitor: do not go into this directory */
+enum {
+    TREE_SKIP = 1
+}; /* from a visitor: do not go into this directory */
 /* Visits everything below `top`. A file is visited only under its first name. */
 int tree_walk(struct fs *fs, struct node *top, tree_visitor *visit, void *context);
 struct node *tree_parent(struct fs *fs, const struct node *node);
@@ -106,7 +109,8 @@ int quota_attach(struct fs *fs, struct node *directory, const struct quota_recor
 /* Charges a node, and the tree below it, to the account of the directory that now holds it. */
 int quota_follow_parent(struct fs *fs, struct node *node);
 /* These take the lock, and their nodes are held. */
-int quota_set(struct fs *fs, struct node *directory, enum tier tier, uint64_t quota, struct wait *wait);
+int quota_set(struct fs *fs, struct node *directory, enum tier tier, uint64_t quota,
+              struct wait *wait);
 int quota_admit_move(struct fs *fs, struct node *node, uint64_t to_directory, struct wait *wait);
 
 /* open.c */
@@ -124,12 +128,14 @@ struct listing {
     char *bytes;
     size_t size, used;
 };
-bool listing_add(struct listing *listing, const char *name, uint64_t inode, uint32_t type, uint64_t position);
+bool listing_add(struct listing *listing, const char *name, uint64_t inode, uint32_t type,
+                 uint64_t position);
 
 /* tier_attributes.c: user.spillfs.*, by the name without that prefix. No lock is held. */
 const char *placement_name(enum placement placement);
 ssize_t tier_attribute_get(struct fs *fs, const struct xattr_call *call, char *value);
-int tier_attribute_set(struct fs *fs, const struct xattr_call *call, const char *value, size_t size);
+int tier_attribute_set(struct fs *fs, const struct xattr_call *call, const char *value,
+                       size_t size);
 int tier_attribute_remove(struct fs *fs, const struct xattr_call *call);
 int tier_attributes_list(struct fs *fs, struct node *node, name_visitor *visit, void *context);
 

@@ -43,7 +43,8 @@ static int run_helper(const char *const *arguments, int channel, struct failure 
     posix_spawn_file_actions_adddup2(&actions, messages[1], STDERR_FILENO);
     if (channel >= 0)
         posix_spawn_file_actions_adddup2(&actions, channel, CHANNEL);
-    int error = posix_spawnp(&child, helper_path(), &actions, NULL, (char *const *)arguments, environment);
+    int error =
+        posix_spawnp(&child, helper_path(), &actions, NULL, (char *const *)arguments, environment);
     posix_spawn_file_actions_destroy(&actions);
     close(messages[1]);
     if (!error)
@@ -65,15 +66,18 @@ static int receive_descriptor(int channel)
         struct cmsghdr header;
         char space[CMSG_SPACE(sizeof(int))];
     } control = {0};
-    struct msghdr message = {.msg_iov = &(struct iovec){&byte, 1}, .msg_iovlen = 1,
-                             .msg_control = &control, .msg_controllen = sizeof control};
+    struct msghdr message = {.msg_iov = &(struct iovec){&byte, 1},
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = sizeof control};
     if (recvmsg(channel, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC) > 0 &&
         control.header.cmsg_type == SCM_RIGHTS)
         memcpy(&descriptor, CMSG_DATA(&control.header), sizeof descriptor);
     return descriptor;
 }
 
-static int mount_with_helper(const struct fs_config *config, const char *common, struct failure *failure)
+static int mount_with_helper(const struct fs_config *config, const char *common,
+                             struct failure *failure)
 {
     char options[2 * PATH_MAX + 256];
     int sockets[2];
@@ -86,8 +90,9 @@ static int mount_with_helper(const struct fs_config *config, const char *common,
     *end = '\0';
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets) != 0)
         return fail(failure, -errno, "%s", strerror(errno));
-    int result = run_helper((const char *[]){"fusermount3", "-o", options, "--", config->mountpoint, NULL},
-                            sockets[1], failure);
+    int result =
+        run_helper((const char *[]){"fusermount3", "-o", options, "--", config->mountpoint, NULL},
+                   sockets[1], failure);
     if (!result && (result = receive_descriptor(sockets[0])) < 0)
         fail(failure, result, "fusermount3 gave no descriptor");
     close(sockets[0]);
@@ -99,20 +104,25 @@ int kernel_mount(const struct fs_config *config, struct failure *failure)
 {
     char common[128], options[256];
     struct failure cause;
-    int length = sprintf(common, "default_permissions%s", config->allow_other || config->allow_root ? ",allow_other" : "");
+    int length = sprintf(common, "default_permissions%s",
+                         config->allow_other || config->allow_root ? ",allow_other" : "");
     if (config->max_read)
         sprintf(common + length, ",max_read=%u", config->max_read);
     int result = open("/dev/fuse", O_RDWR | O_CLOEXEC);
     if (result < 0)
-        return fail(failure, -errno, "cannot open /dev/fuse: %s; see 'spillfs doctor'", strerror(errno));
+        return fail(failure, -errno, "cannot open /dev/fuse: %s; see 'spillfs doctor'",
+                    strerror(errno));
     snprintf(options, sizeof options, "fd=%d,rootmode=40000,user_id=%u,group_id=%u,%s", result,
              geteuid(), getegid(), common);
-    if (mount(config->source, config->mountpoint, "fuse.spillfs", config->mount_flags, options) == 0)
+    if (mount(config->source, config->mountpoint, "fuse.spillfs", config->mount_flags, options) ==
+        0)
         return result;
     int error = errno;
     close(result);
-    result = error == EPERM ? mount_with_helper(config, common, &cause) : fail(&cause, -error, "%s", strerror(error));
-    return result < 0 ? fail(failure, result, "cannot mount %s: %s", config->mountpoint, cause.text) : result;
+    result = error == EPERM ? mount_with_helper(config, common, &cause)
+                            : fail(&cause, -error, "%s", strerror(error));
+    return result < 0 ? fail(failure, result, "cannot mount %s: %s", config->mountpoint, cause.text)
+                      : result;
 }
 
 int kernel_unmount(const char *mountpoint, bool lazily)
@@ -122,7 +132,9 @@ int kernel_unmount(const char *mountpoint, bool lazily)
         return 0;
     if (errno != EPERM)
         return -errno;
-    return run_helper((const char *[]){"fusermount3", lazily ? "-uz" : "-u", "--", mountpoint, NULL}, -1, &ignored);
+    return run_helper(
+        (const char *[]){"fusermount3", lazily ? "-uz" : "-u", "--", mountpoint, NULL}, -1,
+        &ignored);
 }
 
 bool kernel_mount_source(const char *mountpoint, char *source, size_t size)

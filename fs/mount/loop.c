@@ -78,7 +78,8 @@ static int start_thread(struct request_loop *loop)
 {
     pthread_t thread;
     struct worker *worker = malloc(sizeof *worker);
-    char *memory = mmap(NULL, REQUEST_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *memory =
+        mmap(NULL, REQUEST_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     int error = worker && memory != MAP_FAILED ? 0 : ENOMEM;
     if (!error) {
         *worker = (struct worker){.loop = loop, .memory = memory, .pipe = {-1, -1}};
@@ -166,7 +167,8 @@ static ssize_t receive(struct worker *worker, bool through_pipe)
     ssize_t size = splice(device, NULL, worker->pipe[1], NULL, REQUEST_BYTES, 0);
     if (size <= 0)
         return size;
-    ssize_t got = read(worker->pipe[0], worker->memory, size < LARGE_BYTES ? (size_t)size : WRITE_HEADER_BYTES);
+    ssize_t got = read(worker->pipe[0], worker->memory,
+                       size < LARGE_BYTES ? (size_t)size : WRITE_HEADER_BYTES);
     if (got > 0 && got < size) {
         worker->payload_in_pipe = ((struct fuse_in_header *)worker->memory)->opcode == FUSE_WRITE;
         if (!worker->payload_in_pipe)
@@ -190,7 +192,8 @@ static ssize_t listen_for_request(struct worker *worker)
     struct request_loop *loop = worker->loop;
     struct pollfd events[] = {{loop->fs->device, POLLIN, 0}, {loop->stop_event, POLLIN, 0}};
     for (bool fresh = true; !loop->stopping; fresh = false) {
-        bool through_pipe = (worker->expects_large || loop->parked_bytes >= MAX_PARKED_BYTES / 4) && has_pipe(worker);
+        bool through_pipe = (worker->expects_large || loop->parked_bytes >= MAX_PARKED_BYTES / 4) &&
+                            has_pipe(worker);
         bool spins = fresh && !loop->spinning && !loop->spin_debt && loop->max_active > 2;
         loop->spinning += spins;
         loop->spin_debt -= fresh && loop->spin_debt;
@@ -276,7 +279,8 @@ static void dispatch(struct worker *worker)
     if (opcode == FUSE_INTERRUPT)
         interrupt(worker->loop, header);
     else
-        fuse_session_process_buf(fs->session, &(struct fuse_buf){.size = worker->size, .mem = worker->memory});
+        fuse_session_process_buf(fs->session,
+                                 &(struct fuse_buf){.size = worker->size, .mem = worker->memory});
     if (opcode == FUSE_INIT) {
         fs->passthrough = fs->passthrough && backing_files_work(fs);
         eventfd_write(worker->loop->ready_event, 1);
@@ -361,7 +365,8 @@ int loop_start(struct fs *fs, int ended_event, int ready_event)
     cpu_set_t cores;
     if (!loop)
         return -ENOMEM;
-    unsigned count = sched_getaffinity(0, sizeof cores, &cores) == 0 ? (unsigned)CPU_COUNT(&cores) : 1;
+    unsigned count =
+        sched_getaffinity(0, sizeof cores, &cores) == 0 ? (unsigned)CPU_COUNT(&cores) : 1;
     pthread_mutex_init(&loop->lock, NULL);
     pthread_cond_init(&loop->summons, NULL);
     pthread_cond_init(&loop->ended, NULL);

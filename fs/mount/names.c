@@ -34,7 +34,8 @@ int name_get(struct fs *fs, uint64_t parent, const char *name, struct node **out
 
 static void describe_entry(struct node *node, struct fuse_entry_param *entry)
 {
-    *entry = (struct fuse_entry_param){.ino = node->inode, .attr_timeout = CACHE_SECONDS, .entry_timeout = CACHE_SECONDS};
+    *entry = (struct fuse_entry_param){
+        .ino = node->inode, .attr_timeout = CACHE_SECONDS, .entry_timeout = CACHE_SECONDS};
     node_stat(node, &entry->attr);
     node->lookups++;
 }
@@ -91,7 +92,9 @@ static void on_forget(fuse_req_t request, fuse_ino_t inode, uint64_t count)
 static int find_vacancy(struct fs *fs, uint64_t parent, const char *name, struct node **directory)
 {
     struct node *existing;
-    int error = name ? find_child(fs, parent, name, &existing) : inspect_owns(parent) ? -EPERM : -ENOENT;
+    int error = name                   ? find_child(fs, parent, name, &existing)
+                : inspect_owns(parent) ? -EPERM
+                                       : -ENOENT;
     if (error != -ENOENT)
         return error ? error : -EEXIST;
     *directory = node_find(fs, parent);
@@ -164,8 +167,8 @@ struct blueprint {
     const char *target;
 };
 
-static struct inode_record new_record(const struct blueprint *plan, const struct inode_record *parent,
-                                      struct caller caller)
+static struct inode_record new_record(const struct blueprint *plan,
+                                      const struct inode_record *parent, struct caller caller)
 {
     bool inherits_group = parent->mode & S_ISGID;
     int64_t now = time_now();
@@ -177,13 +180,16 @@ static struct inode_record new_record(const struct blueprint *plan, const struct
         .mode = plan->mode | (S_ISDIR(plan->mode) && inherits_group ? S_ISGID : 0),
         .uid = caller.uid,
         .gid = inherits_group ? parent->gid : caller.gid,
-        .links = !plan->name ? 0 : S_ISDIR(plan->mode) ? 2 : 1,
+        .links = !plan->name           ? 0
+                 : S_ISDIR(plan->mode) ? 2
+                                       : 1,
         .device = plan->target ? (uint32_t)strlen(plan->target) : plan->device,
         .access = parent->access,
     };
 }
 
-static int make_node(struct fs *fs, const struct blueprint *plan, struct caller caller, struct node **out)
+static int make_node(struct fs *fs, const struct blueprint *plan, struct caller caller,
+                     struct node **out)
 {
     struct batch batch = {0};
     struct node *directory;
@@ -195,7 +201,8 @@ static int make_node(struct fs *fs, const struct blueprint *plan, struct caller 
     if (!node)
         return -ENOMEM;
     node->unrecorded = true;
-    if (S_ISREG(plan->mode) && !(node->buffer = buffer_new(directory->account, node->inode, record.priority)))
+    if (S_ISREG(plan->mode) &&
+        !(node->buffer = buffer_new(directory->account, node->inode, record.priority)))
         error = -ENOMEM;
     if (!error && plan->target)
         batch_put_named(&batch, node->inode, RECORD_TARGET, "", plan->target, record.device);
@@ -226,7 +233,8 @@ static void make_and_reply(fuse_req_t request, const struct blueprint *plan)
     reply_entry(request, error, &entry);
 }
 
-static void on_mknod(fuse_req_t request, fuse_ino_t parent, const char *name, mode_t mode, dev_t device)
+static void on_mknod(fuse_req_t request, fuse_ino_t parent, const char *name, mode_t mode,
+                     dev_t device)
 {
     make_and_reply(request, &(struct blueprint){parent, name, mode, (uint32_t)device, NULL});
 }
@@ -245,7 +253,8 @@ static void on_create(fuse_req_t request, fuse_ino_t parent, const char *name, m
                       struct fuse_file_info *file)
 {
     struct fs *fs = fs_of(request);
-    struct blueprint plan = {parent, strcmp(name, "/") ? name : NULL, S_IFREG | (mode & 07777), 0, NULL};
+    struct blueprint plan = {parent, strcmp(name, "/") ? name : NULL, S_IFREG | (mode & 07777), 0,
+                             NULL};
     struct fuse_entry_param entry;
     struct node *node;
     fs_lock(fs);
@@ -330,7 +339,8 @@ static void on_readlink(fuse_req_t request, fuse_ino_t inode)
         inspect_readlink(request, inode);
         return;
     }
-    ssize_t size = catalog_get_named(fs_of(request)->catalog, inode, RECORD_TARGET, "", target, PATH_MAX);
+    ssize_t size =
+        catalog_get_named(fs_of(request)->catalog, inode, RECORD_TARGET, "", target, PATH_MAX);
     if (size < 0 || size > PATH_MAX) {
         fuse_reply_err(request, size == -ENOENT ? ESTALE : EIO);
         return;

@@ -144,8 +144,8 @@ int node_save(struct fs *fs, struct node *node, const struct inode_record *recor
     int error = catalog_commit(fs->catalog, &batch);
     if (error)
         return error;
-    node->permission_epoch += record->mode != node->record.mode || record->uid != node->record.uid ||
-                              record->gid != node->record.gid;
+    node->permission_epoch += record->mode != node->record.mode ||
+                              record->uid != node->record.uid || record->gid != node->record.gid;
     node->record = *record;
     node->record_stale = node->unrecorded = false;
     return 0;

@@ -182,7 +182,8 @@ static int finish(struct opening *opening, struct fuse_file_info *file)
     struct sharing *sharing = opening->sharing;
     struct handle *handle = opening->handle;
     if (handle->passthrough && !sharing->passthroughs) {
-        sharing->backing_id = register_backing(opening->fs, whole_view_descriptor(handle->node->buffer));
+        sharing->backing_id =
+            register_backing(opening->fs, whole_view_descriptor(handle->node->buffer));
         if (sharing->backing_id < 0)
             return sharing->backing_id;
     }
@@ -222,17 +223,21 @@ static int open_in_turn(struct opening *opening, struct fuse_file_info *file, bo
 int handle_open(fuse_req_t request, struct node *node, struct fuse_file_info *file, bool created)
 {
     struct fs *fs = fs_of(request);
-    struct opening opening = {request, fs, malloc(sizeof(struct handle)), .wait = request_wait(), .started = clock_now()};
+    struct opening opening = {request, fs, malloc(sizeof(struct handle)), .wait = request_wait(),
+                              .started = clock_now()};
     if (!opening.handle)
         return -ENOMEM;
-    *opening.handle = (struct handle){.node = node, .pid = caller_of(request).pid, .access = file->flags & O_ACCMODE};
+    *opening.handle = (struct handle){
+        .node = node, .pid = caller_of(request).pid, .access = file->flags & O_ACCMODE};
     /* With O_TRUNC the kernel holds the inode's lock, and a long wait would block the directory. */
-    opening.deadline = opening.started + (file->flags & O_TRUNC ? RELEASE_GRACE : fs->config.tiers.wait);
+    opening.deadline =
+        opening.started + (file->flags & O_TRUNC ? RELEASE_GRACE : fs->config.tiers.wait);
     fs_lock(fs);
     int error = (opening.sharing = share(fs, node)) ? take_turn(&opening) : -ENOMEM;
     if (!error)
         error = open_in_turn(&opening, file, created);
-    bool retry = opening.sharing && (error ? unshare_node(fs, node) : opening.sharing->refused_a_view);
+    bool retry =
+        opening.sharing && (error ? unshare_node(fs, node) : opening.sharing->refused_a_view);
     fs_unlock(fs);
     if (retry)
         broker_retry(fs);

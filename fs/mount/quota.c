@@ -79,10 +79,13 @@ static int record_quota(struct fs *fs, struct node *directory)
 }
 
 /* The kernel holds the directory's lock, so no other quota_set runs on it. */
-int quota_set(struct fs *fs, struct node *directory, enum tier tier, uint64_t quota, struct wait *wait)
+int quota_set(struct fs *fs, struct node *directory, enum tier tier, uint64_t quota,
+              struct wait *wait)
 {
     if (directory->inode == ROOT_INODE)
-        return quota == NO_QUOTA ? -EINVAL : account_set_quota(tiers_root_account(fs->tiers), tier, quota, wait);
+        return quota == NO_QUOTA
+                   ? -EINVAL
+                   : account_set_quota(tiers_root_account(fs->tiers), tier, quota, wait);
     fs_lock(fs);
     int error = directory->has_quota ? 0 : give_account(fs, directory);
     struct account *account = directory->account;

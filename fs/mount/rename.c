@@ -26,7 +26,13 @@ static int check(struct fs *fs, const struct side *from, const struct side *to, 
 
 static int commit(struct fs *fs, const struct side *from, const struct side *to, bool exchange)
 {
-    enum { MOVED, OTHER, SOURCE, TARGET, COUNT };
+    enum {
+        MOVED,
+        OTHER,
+        SOURCE,
+        TARGET,
+        COUNT
+    };
     struct node *nodes[COUNT] = {from->node, to->node, node_find(fs, from->parent),
                                  from->parent == to->parent ? NULL : node_find(fs, to->parent)};
     struct inode_record records[COUNT] = {0};
@@ -65,7 +71,8 @@ static int commit(struct fs *fs, const struct side *from, const struct side *to,
     return error;
 }
 
-static int rename_held(fuse_req_t request, const struct side *from, const struct side *to, unsigned flags)
+static int rename_held(fuse_req_t request, const struct side *from, const struct side *to,
+                       unsigned flags)
 {
     struct fs *fs = fs_of(request);
     struct caller caller = caller_of(request);
@@ -92,12 +99,14 @@ static int rename_held(fuse_req_t request, const struct side *from, const struct
     return error;
 }
 
-static void on_rename(fuse_req_t request, fuse_ino_t parent, const char *name, fuse_ino_t new_parent,
-                      const char *new_name, unsigned flags)
+static void on_rename(fuse_req_t request, fuse_ino_t parent, const char *name,
+                      fuse_ino_t new_parent, const char *new_name, unsigned flags)
 {
     struct fs *fs = fs_of(request);
     struct side from = {parent, name, NULL}, to = {new_parent, new_name, NULL};
-    int error = flags & ~(unsigned)(RENAME_NOREPLACE | RENAME_EXCHANGE) ? -EINVAL : name_get(fs, parent, name, &from.node);
+    int error = flags & ~(unsigned)(RENAME_NOREPLACE | RENAME_EXCHANGE)
+                    ? -EINVAL
+                    : name_get(fs, parent, name, &from.node);
     if (!error) {
         error = name_get(fs, new_parent, new_name, &to.node);
         if (!error || error == -ENOENT)

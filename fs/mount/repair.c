@@ -30,8 +30,13 @@ static struct remains *remains_of(struct repair *repair, uint64_t inode, uint32_
         return remains;
     int64_t now = time_now();
     remains->inode = inode;
-    remains->record = (struct inode_record){now, now, now, .mode = type | (S_ISDIR(type) ? 0700 : 0600),
-                                            .uid = geteuid(), .gid = getegid(), .links = 1};
+    remains->record = (struct inode_record){now,
+                                            now,
+                                            now,
+                                            .mode = type | (S_ISDIR(type) ? 0700 : 0600),
+                                            .uid = geteuid(),
+                                            .gid = getegid(),
+                                            .links = 1};
     if (idmap_add(&repair->inodes, remains) == 0)
         return remains;
     free(remains);
@@ -74,7 +79,8 @@ static bool is_orphan(const struct remains *remains)
     return !remains->names && remains->record.links && remains->inode != ROOT_INODE;
 }
 
-static int add_entry(struct repair *repair, uint64_t parent, const char *name, uint64_t inode, uint32_t type)
+static int add_entry(struct repair *repair, uint64_t parent, const char *name, uint64_t inode,
+                     uint32_t type)
 {
     struct entry entry = {.parent = parent, .inode = inode, .type = type};
     snprintf(entry.name, sizeof entry.name, "%s", name);
@@ -92,7 +98,8 @@ static int adopt_orphans(struct repair *repair)
         uint64_t taken, inode = FIRST_FILE_INODE;
         for (size_t at = 0; (remains = idmap_next(&repair->inodes, &at));)
             inode = remains->inode >= inode ? remains->inode + 1 : inode;
-        bool is_free = catalog_lookup(repair->catalog, ROOT_INODE, LOST_AND_FOUND, &taken) == -ENOENT;
+        bool is_free =
+            catalog_lookup(repair->catalog, ROOT_INODE, LOST_AND_FOUND, &taken) == -ENOENT;
         repair->lost_and_found = ROOT_INODE;
         error = is_free ? add_entry(repair, ROOT_INODE, LOST_AND_FOUND, inode, S_IFDIR) : 0;
     }
@@ -100,7 +107,8 @@ static int adopt_orphans(struct repair *repair)
         char name[32];
         snprintf(name, sizeof name, "#%" PRIu64, remains->inode);
         if (is_orphan(remains))
-            error = add_entry(repair, repair->lost_and_found, name, remains->inode, remains->record.mode & S_IFMT);
+            error = add_entry(repair, repair->lost_and_found, name, remains->inode,
+                              remains->record.mode & S_IFMT);
     }
     return error;
 }
@@ -111,7 +119,8 @@ static void record_inode(struct repair *repair, struct remains *remains)
     if (record->links || remains->names)
         record->links = S_ISDIR(record->mode) ? 2 + remains->subdirectories : remains->names;
     if (S_ISLNK(record->mode)) {
-        ssize_t size = catalog_get_named(repair->catalog, remains->inode, RECORD_TARGET, "", NULL, 0);
+        ssize_t size =
+            catalog_get_named(repair->catalog, remains->inode, RECORD_TARGET, "", NULL, 0);
         record->device = size > 0 ? (uint32_t)size : 0;
     }
     batch_put_inode(&repair->batch, remains->inode, record);
@@ -120,9 +129,11 @@ static void record_inode(struct repair *repair, struct remains *remains)
 int repair_namespace(struct catalog *catalog)
 {
     struct repair repair = {.catalog = catalog};
-    struct catalog_visitor visitor = {.content = found_content, .entry = found_entry, .inode = found_inode, .context = &repair};
+    struct catalog_visitor visitor = {
+        .content = found_content, .entry = found_entry, .inode = found_inode, .context = &repair};
     struct remains *remains;
-    int error = remains_of(&repair, ROOT_INODE, S_IFDIR) ? catalog_scan(catalog, &visitor) : -ENOMEM;
+    int error =
+        remains_of(&repair, ROOT_INODE, S_IFDIR) ? catalog_scan(catalog, &visitor) : -ENOMEM;
     if (!error)
         error = adopt_orphans(&repair);
     for (size_t at = 0; (remains = idmap_next(&repair.inodes, &at)); free(remains))

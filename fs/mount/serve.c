@@ -54,7 +54,8 @@ static void on_init(void *context, struct fuse_conn_info *connection)
     struct tiers_stats stats;
     tiers_stats(fs->tiers, &stats);
     fs->direct_mmap = want(connection, FUSE_CAP_DIRECT_IO_ALLOW_MMAP);
-    fs->passthrough = fs->direct_mmap && stats.can_view && geteuid() == 0 && want(connection, FUSE_CAP_PASSTHROUGH);
+    fs->passthrough = fs->direct_mmap && stats.can_view && geteuid() == 0 &&
+                      want(connection, FUSE_CAP_PASSTHROUGH);
 #endif
 }
 
@@ -83,10 +84,17 @@ static int open_session(struct fs *fs, struct failure *failure)
         return result;
     fs->device = result;
     snprintf(device, sizeof device, "/dev/fd/%d", fs->device);
-    return fuse_session_mount(fs->session, device) ? fail(failure, -EIO, "cannot start a FUSE session") : 0;
+    return fuse_session_mount(fs->session, device)
+               ? fail(failure, -EIO, "cannot start a FUSE session")
+               : 0;
 }
 
-enum { ENDED, SIGNALLED, READY, EVENT_COUNT };
+enum {
+    ENDED,
+    SIGNALLED,
+    READY,
+    EVENT_COUNT
+};
 
 static void run(struct pollfd events[EVENT_COUNT], void (*ready)(void *context), void *context)
 {
@@ -103,12 +111,14 @@ static void unmount_if_ours(struct fs *fs)
 {
     struct pollfd connection = {fs->device, 0, 0};
     char source[PATH_MAX];
-    if (poll(&connection, 1, 0) == 0 && kernel_mount_source(fs->config.mountpoint, source, sizeof source) &&
+    if (poll(&connection, 1, 0) == 0 &&
+        kernel_mount_source(fs->config.mountpoint, source, sizeof source) &&
         strcmp(source, fs->config.source) == 0)
         kernel_unmount(fs->config.mountpoint, true);
 }
 
-static int serve_mounted(struct fs *fs, void (*ready)(void *context), void *context, struct failure *failure)
+static int serve_mounted(struct fs *fs, void (*ready)(void *context), void *context,
+                         struct failure *failure)
 {
     sigset_t signals;
     sigemptyset(&signals);

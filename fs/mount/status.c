@@ -23,18 +23,21 @@ static json_t *path_of(struct fs *fs, const struct node *node)
 
 static json_t *usage_json(const struct tier_usage *usage)
 {
-    return json_pack("{so so so so so}", "quota", number(usage->quota), "used", number(usage->used), "peak",
-                     number(usage->peak), "pinned", number(usage->pinned), "workspaces", number(usage->workspaces));
+    return json_pack("{so so so so so}", "quota", number(usage->quota), "used", number(usage->used),
+                     "peak", number(usage->peak), "pinned", number(usage->pinned), "workspaces",
+                     number(usage->workspaces));
 }
 
 static json_t *tiers_json(const struct tiers_stats *stats)
 {
-    json_t *host = usage_json(&stats->usage[TIER_HOST]), *disk = usage_json(&stats->usage[TIER_DISK]);
+    json_t *host = usage_json(&stats->usage[TIER_HOST]),
+           *disk = usage_json(&stats->usage[TIER_DISK]);
     json_object_set_new(host, "staging", number(stats->staging));
     json_object_set_new(host, "unsaved", number(stats->usage[TIER_HOST].unsaved));
     json_object_set_new(disk, "logical", number(stats->disk_logical));
     json_object_set_new(disk, "freeing", number(stats->disk_freeing));
-    return json_pack("{so so so}", "device", usage_json(&stats->usage[TIER_DEVICE]), "host", host, "disk", disk);
+    return json_pack("{so so so}", "device", usage_json(&stats->usage[TIER_DEVICE]), "host", host,
+                     "disk", disk);
 }
 
 static json_t *moved_json(const struct tiers_counters *counters)
@@ -54,9 +57,9 @@ static json_t *moved_json(const struct tiers_counters *counters)
 static json_t *errors_json(const struct tiers_counters *counters)
 {
     return json_pack("{so so so so so so}", "spill", number(counters->spill_errors), "read",
-                     number(counters->read_errors), "checksum", number(counters->checksum_errors), "checkpoint",
-                     number(counters->checkpoint_errors), "device", number(counters->device_errors), "timeout",
-                     number(counters->timeouts));
+                     number(counters->read_errors), "checksum", number(counters->checksum_errors),
+                     "checkpoint", number(counters->checkpoint_errors), "device",
+                     number(counters->device_errors), "timeout", number(counters->timeouts));
 }
 
 static json_t *tenants_json(struct fs *fs)
@@ -66,8 +69,9 @@ static json_t *tenants_json(struct fs *fs)
     struct node *node;
     for (size_t at = 0; (node = idmap_next(&fs->quota_roots, &at));) {
         account_usage(node->account, usage);
-        json_array_append_new(tenants, json_pack("{so s{so so}}", "path", path_of(fs, node), "tiers", "host",
-                                                 usage_json(&usage[TIER_HOST]), "disk", usage_json(&usage[TIER_DISK])));
+        json_array_append_new(tenants, json_pack("{so s{so so}}", "path", path_of(fs, node),
+                                                 "tiers", "host", usage_json(&usage[TIER_HOST]),
+                                                 "disk", usage_json(&usage[TIER_DISK])));
     }
     return tenants;
 }
@@ -84,8 +88,9 @@ static json_t *open_pins_json(struct fs *fs)
                 continue;
             buffer_info(handle->node->buffer, &info);
             json_array_append_new(pins, json_pack("{si so ss so sb ss}", "pid", handle->pid, "path",
-                                                  path_of(fs, handle->node), "tier", "host", "bytes", number(info.pinned),
-                                                  "writable", handle->access != O_RDONLY, "kind", "open"));
+                                                  path_of(fs, handle->node), "tier", "host",
+                                                  "bytes", number(info.pinned), "writable",
+                                                  handle->access != O_RDONLY, "kind", "open"));
         }
     }
     return pins;
@@ -112,10 +117,12 @@ static json_t *largest_json(struct fs *fs)
     struct buffer_info info;
     for (size_t i = 0; i < LARGEST_COUNT && top[i].bytes; i++) {
         buffer_info(top[i].node->buffer, &info);
-        json_array_append_new(largest, json_pack("{so so ss so so so}", "path", path_of(fs, top[i].node), "size",
-                               number(info.size), "tier", placement_name(info.placement), "device_bytes",
-                               number(info.bytes[TIER_DEVICE]), "host_bytes", number(info.bytes[TIER_HOST]),
-                               "disk_bytes", number(info.bytes[TIER_DISK])));
+        json_array_append_new(
+            largest,
+            json_pack("{so so ss so so so}", "path", path_of(fs, top[i].node), "size",
+                      number(info.size), "tier", placement_name(info.placement), "device_bytes",
+                      number(info.bytes[TIER_DEVICE]), "host_bytes", number(info.bytes[TIER_HOST]),
+                      "disk_bytes", number(info.bytes[TIER_DISK])));
     }
     return largest;
 }
@@ -154,7 +161,8 @@ json_t *fs_status(struct fs *fs)
         {"waiters", number(waiters)},
         {"tiers", tiers_json(&stats)},
         {"moved", moved_json(&stats.counters)},
-        {"disk_io", json_pack("{so so}", "written", number(stats.counters.disk_written), "read", number(stats.counters.disk_read))},
+        {"disk_io", json_pack("{so so}", "written", number(stats.counters.disk_written), "read",
+                              number(stats.counters.disk_read))},
         {"errors", errors_json(&stats.counters)},
         {"checkpoints", number(stats.counters.checkpoints)},
         {"tenants", tenants},

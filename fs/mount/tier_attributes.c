@@ -81,7 +81,9 @@ static ssize_t get_count(struct fs *fs, const struct xattr_call *call, int which
     fs_unlock(fs);
     buffer_info(call->node->buffer, &info);
     return sprintf(value, "%" PRIu64,
-                   which == COUNT_PINS ? info.views : which == COUNT_DISK_LOGICAL ? info.disk_logical : info.bytes[which]);
+                   which == COUNT_PINS           ? info.views
+                   : which == COUNT_DISK_LOGICAL ? info.disk_logical
+                                                 : info.bytes[which]);
 }
 
 /* Copying tools set whatever they were shown. */
@@ -164,14 +166,16 @@ static int set_quota(struct fs *fs, const struct xattr_call *call, int which, co
     account_usage(tiers_root_account(fs->tiers), usage);
     uint64_t quota = NO_QUOTA, total = usage[which].quota;
     if (call->node->inode == ROOT_INODE)
-        total = which == TIER_HOST ? machine_memory() : usage[which].used + tiers_disk_available(fs->tiers);
+        total = which == TIER_HOST ? host_memory_total()
+                                   : usage[which].used + tiers_disk_available(fs->tiers);
     if (strcmp(text, "none") != 0 && parse_size(text, total, &quota) != 0)
         return -EINVAL;
     if (quota == current_quota(fs, call->node, which))
         return 0;
     call->wait->patient = false;
     call->wait->before_blocking(call->wait);
-    return caller_is_owner(&call->caller) ? quota_set(fs, call->node, which, quota, call->wait) : -EPERM;
+    return caller_is_owner(&call->caller) ? quota_set(fs, call->node, which, quota, call->wait)
+                                          : -EPERM;
 }
 
 static ssize_t get_recount(struct fs *fs, const struct xattr_call *call, int which, char *value)

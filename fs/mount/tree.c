@@ -55,7 +55,8 @@ int tree_walk(struct fs *fs, struct node *top, tree_visitor *visit, void *contex
 struct node *tree_parent(struct fs *fs, const struct node *node)
 {
     struct entry entry;
-    return catalog_first_link(fs->catalog, node->inode, &entry) ? NULL : node_find(fs, entry.parent);
+    return catalog_first_link(fs->catalog, node->inode, &entry) ? NULL
+                                                                : node_find(fs, entry.parent);
 }
 
 struct node *tree_resolve(struct fs *fs, const char *path)
@@ -75,7 +76,8 @@ bool tree_is_visible(struct fs *fs, const struct node *node, const struct caller
         if (!(node = tree_parent(fs, node)))
             return false;
         const struct inode_record *record = &node->record;
-        /* Supplementary groups are unknown, so a stranger needs both the group's and others' bits. */
+        /* Supplementary groups are unknown, so a stranger needs both the group's and others' bits.
+         */
         uint32_t bits = record->uid == caller->uid   ? record->mode >> 6
                         : record->gid == caller->gid ? record->mode >> 3
                                                      : record->mode & record->mode >> 3;

@@ -29,12 +29,14 @@ static bool is_storable(const char *name)
 static ssize_t get_value(struct fs *fs, struct xattr_call *call, char *value)
 {
     if (!strip(&call->name, OWN_PREFIX)) {
-        ssize_t size = catalog_get_named(fs->catalog, call->node->inode, RECORD_XATTR, call->name, value, XATTR_VALUE_MAX);
+        ssize_t size = catalog_get_named(fs->catalog, call->node->inode, RECORD_XATTR, call->name,
+                                         value, XATTR_VALUE_MAX);
         return size == -ENOENT ? -ENODATA : size;
     }
     if (strip(&call->name, "broker."))
         return broker_getxattr(fs, call, value);
-    return strip(&call->name, "lore.") ? lore_getxattr(fs, call, value) : tier_attribute_get(fs, call, value);
+    return strip(&call->name, "lore.") ? lore_getxattr(fs, call, value)
+                                       : tier_attribute_get(fs, call, value);
 }
 
 static void reply_value(fuse_req_t request, const char *value, ssize_t size, size_t room)
@@ -54,7 +56,8 @@ static void on_getxattr(fuse_req_t request, fuse_ino_t inode, const char *name, 
     struct fs *fs = fs_of(request);
     struct xattr_call call = {NULL, name, caller_of(request), request_wait()};
     char *value = request_scratch();
-    ssize_t size = inspect_owns(inode) || !is_storable(name) ? -ENODATA : node_get(fs, inode, &call.node);
+    ssize_t size =
+        inspect_owns(inode) || !is_storable(name) ? -ENODATA : node_get(fs, inode, &call.node);
     if (!size) {
         size = get_value(fs, &call, value);
         node_release(fs, call.node);
@@ -76,7 +79,8 @@ static int add_name(void *context, const char *name, size_t length)
     if (!names->privileged && length > 8 && memcmp(name, "trusted.", 8) == 0)
         return 0;
     if (names->bytes)
-        *(char *)mempcpy(mempcpy(names->bytes + names->used, names->prefix, prefix), name, length) = '\0';
+        *(char *)mempcpy(mempcpy(names->bytes + names->used, names->prefix, prefix), name, length) =
+            '\0';
     names->used += prefix + length + 1;
     names->count++;
     return 0;
@@ -85,7 +89,8 @@ static int add_name(void *context, const char *name, size_t length)
 static void on_listxattr(fuse_req_t request, fuse_ino_t inode, size_t room)
 {
     struct fs *fs = fs_of(request);
-    struct names names = {request_scratch(), .prefix = "", .privileged = caller_of(request).uid == 0};
+    struct names names = {request_scratch(), .prefix = "",
+                          .privileged = caller_of(request).uid == 0};
     struct node *node;
     int error = 0;
     if (!inspect_owns(inode) && !(error = node_get(fs, inode, &node))) {
@@ -98,7 +103,8 @@ static void on_listxattr(fuse_req_t request, fuse_ino_t inode, size_t room)
 }
 
 /* A NULL value removes the attribute. */
-static int store(struct fs *fs, struct node *node, const char *name, const char *value, size_t size, int flags)
+static int store(struct fs *fs, struct node *node, const char *name, const char *value, size_t size,
+                 int flags)
 {
     struct names names = {.prefix = "", .privileged = true};
     struct inode_record record = node->record;
@@ -124,7 +130,8 @@ static int store(struct fs *fs, struct node *node, const char *name, const char 
     return error;
 }
 
-static int set_value(struct fs *fs, struct xattr_call *call, const char *value, size_t size, int flags)
+static int set_value(struct fs *fs, struct xattr_call *call, const char *value, size_t size,
+                     int flags)
 {
     if (!strip(&call->name, OWN_PREFIX)) {
         fs_lock(fs);
@@ -145,7 +152,9 @@ static void on_setxattr(fuse_req_t request, fuse_ino_t inode, const char *name, 
 {
     struct fs *fs = fs_of(request);
     struct xattr_call call = {NULL, name, caller_of(request), request_wait()};
-    int error = is_storable(name) ? node_get(fs, inode, &call.node) : value ? -EOPNOTSUPP : -ENODATA;
+    int error = is_storable(name) ? node_get(fs, inode, &call.node)
+                : value           ? -EOPNOTSUPP
+                                  : -ENODATA;
     if (!error) {
         error = set_value(fs, &call, value, size, flags);
         node_release(fs, call.node);
