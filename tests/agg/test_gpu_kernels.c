@@ -110,7 +110,8 @@ static void add_batch(const struct ArrowSchema *schema, const struct ArrowArray 
             agg_schema_field(schema, c, &field);
             struct agg_column column = {.type = field.type,
                                         .values = {buffers[0], buffers[1], 0, 0}};
-            column.bytes = field.type.kind == AGG_STRING ? buffers[2] : NULL;
+            column.buffers = (const uint8_t *const *)buffers;
+            column.bytes = column.buffers[batch->children[c]->n_buffers - 1];
             hash += agg_load(&column, row, &cell);
             cell = agg_key_cell(field.type.kind, cell);
             if (field.type.kind == AGG_STRING && agg_is_long(cell))

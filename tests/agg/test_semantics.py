@@ -179,6 +179,12 @@ def test_states_have_sparks_shape():
     ]
 
 
+def test_merging_keeps_the_states_names_however_the_query_is_typed():
+    aggs = "sum(I), avg(D), count(distinct S), count(distinct s)"
+    states = schema_of(STATE_ROWS.schema, "K", aggs, mode="partial")
+    assert schema_of(states, "K", aggs, mode="merge") == states
+
+
 def test_stored_states_of_version_1_still_finish_and_partition_alike():
     stored = pa.ipc.open_file(REPO / "tests/fixtures/agg-states-v1/states.arrow").read_all()
     want = aggregate(STATE_ROWS, *STATE_QUERY)

@@ -179,39 +179,37 @@ static int collect(struct agg_worker *worker)
 
 /* ---- Writing ---- */
 
-static uint64_t output_partition(const struct agg_plan *plan, uint64_t row)
-{
-    return agg_output_partition(plan, agg_entry_row(row));
-}
-
 static int compare_partitions(const void *a, const void *b, void *plan)
 {
-    uint64_t left = output_partition(plan, *(const uint64_t *)a);
-    uint64_t right = output_partition(plan, *(const uint64_t *)b);
+    uint32_t left = agg_output_partition(plan, *(uint64_t *const *)a);
+    uint32_t right = agg_output_partition(plan, *(uint64_t *const *)b);
     return (left > right) - (left < right);
 }
 
-/* A counting sort, unless its scratch would be large. */
+/* A counting sort in place, if the idle index has room for the counts. */
 static void sort_by_partition(const struct agg_plan *plan, struct agg_merger *merger)
 {
-    uint64_t count = merger->live_count, partitions = plan->stage.partitions;
-    uint64_t *live = (uint64_t *)merger->live;
-    uint64_t *sorted = count + partitions <= 4 * MAX_BATCH_ROWS
-                           ? calloc(count + partitions + 1, sizeof(*sorted))
-                           : NULL;
-    if (!sorted) {
-        qsort_r(live, count, sizeof(*live), compare_partitions, (void *)plan);
+    uint64_t partitions = plan->stage.partitions, **live = merger->live;
+    if (2 * partitions > merger->slots) {
+        qsort_r(live, merger->live_count, sizeof(*live), compare_partitions, (void *)plan);
         return;
     }
-    uint64_t *starts = sorted + count;
-    for (uint64_t i = 0; i < count; i++)
-        starts[output_partition(plan, live[i]) + 1]++;
-    for (uint64_t p = 1; p < partitions; p++)
-        starts[p] += starts[p - 1];
-    for (uint64_t i = 0; i < count; i++)
-        sorted[starts[output_partition(plan, live[i])]++] = live[i];
-    memcpy(live, sorted, count * sizeof(*live));
-    free(sorted);
+    uint64_t *ends = memset(merger->index, 0, 8 * partitions), *next = ends + partitions;
+    for (uint64_t i = 0; i < merger->live_count; i++)
+        ends[agg_output_partition(plan, live[i])]++;
+    for (uint64_t p = 0, total = 0; p < partitions; p++) {
+        next[p] = total;
+        total = ends[p] += total;
+    }
+    for (uint64_t p = 0; p < partitions; p++) {
+        while (next[p] < ends[p]) {
+            uint64_t *row = live[next[p]], home = next[agg_output_partition(plan, row)]++;
+            if (live[home] != row) {
+                live[next[p]] = live[home];
+                live[home] = row;
+            }
+        }
+    }
 }
 
 /* How many of the survivors make the next batch. Adds a bound on its size to `bytes`. */

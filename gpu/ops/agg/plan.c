@@ -243,7 +243,22 @@ static int add_group_keys(struct builder *builder)
     return 0;
 }
 
-/* As in `first(v,true)`. With rows as input it also finds the column, and uses its own spelling. */
+/* The column's name may have been typed in another case than the states have it. */
+static int respell(const struct builder *builder, const struct agg_call *call, char *label)
+{
+    struct agg_field field;
+    int32_t precision;
+    const char *suffix =
+        call->function == AGG_FN_DISTINCT ? "value" : agg_first_suffix(call->function);
+    int err = find_state(builder, label, suffix, call->function == AGG_FN_AVG ? &precision : NULL,
+                         &field);
+    const char *name = err ? NULL : field.schema->name + strlen(AGG_STATE_VERSION ":");
+    for (size_t i = 0; name && label[i]; i++)
+        label[i] = name[i];
+    return err;
+}
+
+/* As in `first(v,true)`, spelt as the input spells the column. With rows, also finds the column. */
 static int label_call(const struct builder *builder, const struct agg_call *call,
                       struct agg_field *argument, char **label)
 {
@@ -260,7 +275,9 @@ static int label_call(const struct builder *builder, const struct agg_call *call
     const char *quote = call->column && strpbrk(column, "*,`") ? "`" : "";
     *label = agg_format("%s(%s%s%s%s)", function, quote, column, quote,
                         call->ignore_nulls ? ",true" : "");
-    return *label ? 0 : -ENOMEM;
+    if (!*label)
+        return -ENOMEM;
+    return builder->plan->stage.from_state ? respell(builder, call, *label) : 0;
 }
 
 static int find_distinct(struct builder *builder, const char *label, struct agg_field *field)
