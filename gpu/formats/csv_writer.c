@@ -49,7 +49,7 @@ static void put_float(FILE *out, double value, bool is_single)
         fputs_unlocked(".0", out);
         return;
     }
-    char text[32];
+    char text[40];
     for (int digits = is_single ? 6 : 15; digits <= 17; digits++) {
         snprintf(text, sizeof text, "%.*g", digits, value);
         if ((is_single ? strtof(text, NULL) : strtod(text, NULL)) == value)
