@@ -21,6 +21,13 @@ int device_evict(struct buffer *buffer, uint32_t first, uint32_t end, struct wai
 bool device_conflicts(const struct buffer *buffer, uint32_t first, uint32_t end, bool writable);
 /* [first, end) is about to be punched out of the host file. May drop the lock. */
 void device_unregister_host(struct buffer *buffer, uint32_t first, uint32_t end);
+/*
+ * Instead of device_evict, for the bytes from `from` up to chunk `end` that are about to be cut off
+ * or punched out: it writes back only what shares a range with bytes that stay. Once the chunks are
+ * gone, and still under the claim, device_drop frees the rest. That may drop the lock.
+ */
+int device_prepare_drop(struct buffer *buffer, uint64_t from, uint32_t end, struct wait *wait);
+void device_drop(struct buffer *buffer, uint32_t first, uint32_t end);
 /* The buffer is being deleted and has no views: frees all, unsaved. May drop the lock. */
 void device_forget(struct buffer *buffer);
 bool device_holds(const struct buffer *buffer, uint32_t index);
