@@ -205,7 +205,7 @@ static int resize(struct slot *slot, size_t bytes)
             return error;
     }
     slot->public.bytes = options->guarded ? bytes : slot->capacity;
-    if (options->guarded)
+    if (options->guarded && slot->public.data)
         set_guard(slot);
     return 0;
 }

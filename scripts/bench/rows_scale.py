@@ -39,7 +39,7 @@ def write_together(mount: Path, clients: int, mebibytes: int, spill: bool) -> fl
 
 
 def scale(bench: Bench, kind: str, title: str, quota_share: float, target: float | None) -> None:
-    if CORES < max(CLIENTS) and not bench.patterns:
+    if max(CLIENTS) > CORES and not bench.patterns:
         raise Skip(f"needs {max(CLIENTS)} cores; name the row to run it on {CORES}")
     mebibytes = 256 * min(CORES, max(CLIENTS))
     quota = f"{int(mebibytes * quota_share)}M"

@@ -19,20 +19,32 @@ copy_programs() {
 }
 
 # The C library and the NVIDIA driver must be the other machine's own.
+copy_dependencies() {
+    local library
+    while read -r library; do
+        case ${library##*/} in
+        libc.so* | libm.so* | libdl.so* | librt.so* | libpthread.so* | libspillfs.so*) ;;
+        libgcc_s.so* | libstdc++.so* | libcuda.so*) ;;
+        *) cp -L "$library" "$stage/lib/" ;;
+        esac
+    done < <(ldd "$1" | sed -n 's/.* => \(.*\) (0x.*/\1/p')
+}
+
 copy_libraries() {
-    local file library
+    local file name
     mkdir "$stage/lib"
     while IFS= read -r -d '' file; do
         [[ $(head -c 4 "$file" | tr -d '\0') == $'\177ELF' ]] || continue
         strip --strip-debug "$file"
-        while read -r library; do
-            case ${library##*/} in
-            libc.so* | libm.so* | libdl.so* | librt.so* | libpthread.so* | libspillfs.so*) ;;
-            libgcc_s.so* | libstdc++.so* | libcuda.so*) ;;
-            *) cp -L "$library" "$stage/lib/" ;;
-            esac
-        done < <(ldd "$file" | sed -n 's/.* => \(.*\) (0x.*/\1/p')
+        copy_dependencies "$file"
     done < <(find "$stage/build" -type f -print0)
+    # QR's CPU twin loads these at run time.
+    for name in libopenblas.so.0 liblapacke.so.3; do
+        file=$(${CC:-cc} -print-file-name=$name)
+        [[ -f $file ]] || continue
+        cp -L "$file" "$stage/lib/"
+        copy_dependencies "$file"
+    done
 }
 
 copy_sources() {

@@ -16,7 +16,7 @@ static int charge(void *context, enum op_tier tier, uint64_t bytes)
         return -EINVAL;
     if (bytes > rig->quota)
         return OP_SPLIT_AND_RETRY;
-    if ((rig->charged += bytes) <= rig->quota)
+    if (atomic_fetch_add(&rig->charged, bytes) + bytes <= rig->quota)
         return 0;
     rig->charged -= bytes;
     return OP_RETRY;

@@ -53,7 +53,7 @@ bool fault_fires(void)
 
 void count_up(_Atomic int64_t *counter, _Atomic int64_t *peak, int64_t amount)
 {
-    int64_t now = *counter += amount;
+    int64_t now = atomic_fetch_add(counter, amount) + amount;
     for (int64_t was = *peak; now > was && !atomic_compare_exchange_weak(peak, &was, now);) {
     }
 }
