@@ -34,7 +34,7 @@ fail() {
 # A stride of 1 gives the sorted answer without sorting.
 rows() {
     awk -v count=$((input_mib * 1024 * 1024 / 128)) -v stride="$1" 'BEGIN {
-        padding = sprintf("%88s", ""); gsub(/ /, ".", padding)
+        padding = sprintf("%89s", ""); gsub(/ /, ".", padding)
         for (row = 0; row < count; row++) {
             key = row * stride % count
             printf "%010d customer-%06d %011d%s\n", key, key * 7919 % 999983, key * 31, padding

@@ -16,21 +16,22 @@ Starts the daemon and returns once the mount serves. _STATE_DIR_ holds the
 catalog and, by default, the disk tier; it is made if absent. A dead mount left
 at _MOUNTPOINT_ is cleared, and its files are recovered.
 
-Quotas that are not given are picked from the machine's size and logged. Sizes
-and durations are written as in *spillfs*(1).
+Sizes and durations are written as in *spillfs*(1).
 
 SIGTERM unmounts cleanly, as *spillfs umount* does.
 
 # OPTIONS
 
 *--host-quota* _SIZE_
-	The most RAM that buffers may take; at least 16M.
+	The most RAM that buffers may take; at least 16M. The default is a quarter of
+	the memory.
 
 *--disk-quota* _SIZE_
-	The most disk space, after compression.
+	The most disk space, after compression. The default is 90% of what is free.
 
 *--device-quota* _SIZE_
-	The most GPU memory. A percentage is of what is free at the start.
+	The most GPU memory. A percentage is of what is free at the start. The
+	default is 50%, and 0 leaves the GPU alone.
 
 *--disk* _DIR_
 	A folder for the disk tier. Repeat it to use several disks.
@@ -44,7 +45,8 @@ SIGTERM unmounts cleanly, as *spillfs umount* does.
 	that shrinks once the disk tier is filling.
 
 *--wait* _DURATION_
-	How long a caller may wait for room before it gets an error.
+	How long a caller may wait for room before it gets an error. The default is
+	60s.
 
 *--metrics* _ADDR_:_PORT_
 	Serves Prometheus text at _/metrics_ over HTTP, with no authentication.
@@ -52,12 +54,15 @@ SIGTERM unmounts cleanly, as *spillfs umount* does.
 *--log* _FILE_
 	Logs there instead of to syslog.
 
-*-f*
+*--spill-workers* _N_
+	Threads that spill, from 1 to 16. The default follows the number of cores.
+
+*-f*, *--foreground*
 	Stays in the foreground and logs to standard error.
 
 *-o* _OPTION_[,_OPTION_...]
-	The options above by name, as in *host-quota=8G*; FUSE's, such as
-	*allow_other*; and those of *fstab*(5), such as *nofail* and *noatime*.
+	The options above by name, as in *host_quota=8G*; FUSE's *allow_other*,
+	*allow_root*, *fsname*, *max_read* and *debug*; and those of *fstab*(5), such as *nofail* and *noatime*.
 
 # FILES
 
@@ -73,7 +78,7 @@ spillfs mount /var/lib/spillfs /mnt/spill --host-quota 25% -o allow_other
 In _/etc/fstab_:
 
 ```
-/var/lib/spillfs /mnt/spill fuse.spillfs host-quota=8G,allow_other,nofail 0 0
+/var/lib/spillfs /mnt/spill fuse.spillfs host_quota=8G,allow_other,nofail 0 0
 ```
 
 # SEE ALSO

@@ -45,9 +45,10 @@ as *250ms*, *1.5s*, *2m* or *1h*.
 *move* *--to* device|host|disk _PATH_...
 	Moves buffers or trees, and returns when they are there.
 
-*check* _STATE_DIR_
+*check* [*--repair*] _STATE_DIR_
 	Verifies the catalog and the checksums of an unmounted state directory, and
-	names the damaged files.
+	names the damaged files. *--repair* rebuilds a damaged catalog from its intact
+	records; files whose names are gone go to _/lost+found_.
 
 *doctor* [_DIR_]
 	Which fast paths this user has on this machine, and how to get each missing
