@@ -10,8 +10,8 @@ struct lore_capture {
     json_t *description;
     /*
      * When and where to dump: start, slower_than (nanoseconds), failed, selected, first, out or
-     * out_on_mount, max_size, the mount's counters at the start, and once they are known,
-     * published (an unfinished dump's name) and problem (why the capture is incomplete).
+     * out_on_mount, max_size, the mount's counters at the start, and perhaps problem: why the
+     * capture is incomplete.
      */
     json_t *plan;
     /*
@@ -20,9 +20,10 @@ struct lore_capture {
      */
     json_t *items;
     struct lore_mount mount;
-    uint64_t token;   /* 0 without a mount */
-    int spool, trace; /* negative if there is none */
-    bool confined;    /* the task saw other paths than we do: use nothing outside the mount */
+    uint64_t token;     /* 0 without a mount */
+    int spool, trace;   /* negative if there is none */
+    bool may_have_dump; /* already, of this very run */
+    bool confined;      /* the task saw other paths than we do: use nothing outside the mount */
 };
 
 enum lore_state {

@@ -55,6 +55,7 @@ int lore_collect(const char *mount, uint64_t token, bool confined)
     outcome.failure = "its process ended before the task did";
     struct lore_capture capture = {
         .items = json_array(), .token = token, .spool = -1, .trace = -1, .confined = confined};
+    capture.may_have_dump = true;
     struct lore_error error;
     char *dump = NULL;
     int result = lore_mount_open(mount, &capture.mount, &error);

@@ -184,9 +184,9 @@ int lore_dump(const struct lore_capture *capture, const struct lore_outcome *out
     lore_hold_size_signal(&mask);
     int err = write_dump(capture, outcome, manifest, dump, &error);
     lore_release_size_signal(&mask);
-    if (err)
+    if (err && err != -EALREADY)
         lore_warn("%s was not dumped: %s", lore_title(capture->description).text, error.text);
-    if (capture->token && outcome->state != LORE_UNFINISHED) {
+    if (capture->token && outcome->state != LORE_UNFINISHED && err != -EALREADY) {
         const json_t *bytes = json_object_get(manifest, "bytes");
         int64_t total = lore_integer(bytes, "input") + lore_integer(bytes, "output");
         lore_ask(capture->mount.root, err ? "failed" : "dumped", capture->token, (uint64_t)total,
@@ -194,5 +194,5 @@ int lore_dump(const struct lore_capture *capture, const struct lore_outcome *out
     }
     json_decref(manifest);
     json_decref(fired);
-    return err ? err : 1;
+    return err == -EALREADY ? 0 : err ? err : 1;
 }

@@ -2,6 +2,7 @@
 
 #include "fs/common/units.h"
 #include "fs/lore/files.h"
+#include "fs/lore/manifest.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -85,11 +86,55 @@ static void id_name(const struct lore_draft *draft, char name[32])
     snprintf(name, 32, ID_PREFIX "%u", (unsigned)lore_integer(draft->capture->description, "id"));
 }
 
-/* The unfinished dump that this one replaces, or "". */
-static const char *predecessor(const struct lore_draft *draft)
+static void attempt_name(const struct lore_draft *draft, unsigned attempt, char name[64])
 {
-    const char *name = lore_string(draft->capture->plan, "published");
-    return lore_path_is_plain(name) && !strchr(name, '/') ? name : "";
+    unsigned partition = (unsigned)lore_integer(draft->capture->description, "partition");
+    int length = snprintf(name, 64, "partition-%u", partition);
+    if (attempt > 1)
+        snprintf(name + length, 64 - (size_t)length, "-attempt-%u", attempt);
+}
+
+static json_t *load_manifest(int parent, const char *name)
+{
+    struct lore_error unused;
+    int fd = openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    json_t *manifest = fd < 0 ? NULL : lore_manifest_load(fd, &unused);
+    lore_close(fd);
+    return manifest;
+}
+
+/*
+ * Finds this run's earlier dump by what it says, since the task may have been killed before it
+ * could note the name, or the user may have deleted it. -EALREADY if that one is complete.
+ */
+static int find_predecessor(struct lore_draft *draft)
+{
+    const json_t *ours = draft->capture->description;
+    char id[32];
+    id_name(draft, id);
+    int parent = openat(draft->out, id, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    DIR *listing = fdopendir(parent);
+    int err = 0;
+    draft->predecessor[0] = '\0';
+    for (struct dirent *entry; listing && !*draft->predecessor && (entry = readdir(listing));) {
+        char first[64];
+        attempt_name(draft, 1, first);
+        size_t length = strlen(first);
+        if (strncmp(entry->d_name, first, length) != 0 || !strchr("-", entry->d_name[length]))
+            continue;
+        json_t *earlier = load_manifest(parent, entry->d_name);
+        if (lore_integer(earlier, "pid") == lore_integer(ours, "pid") &&
+            !strcmp(lore_string(earlier, "started"), lore_string(ours, "started"))) {
+            strcpy(draft->predecessor, entry->d_name);
+            err = strcmp(lore_string(earlier, "state"), "unfinished") ? -EALREADY : 0;
+        }
+        json_decref(earlier);
+    }
+    if (listing)
+        closedir(listing);
+    else
+        lore_close(parent);
+    return err;
 }
 
 /* Under the store's lock. */
@@ -109,10 +154,10 @@ static void measure_room(struct lore_draft *draft)
         closedir(listing);
     else
         lore_close(fd);
-    if (*predecessor(draft)) {
+    if (*draft->predecessor) {
         char id[32], path[400];
         id_name(draft, id);
-        snprintf(path, sizeof path, "%s/%s", id, predecessor(draft));
+        snprintf(path, sizeof path, "%s/%s", id, draft->predecessor);
         replaced = lore_tree_bytes(draft->out, path);
     }
     used -= replaced < used ? replaced : used;
@@ -133,6 +178,8 @@ int lore_draft_open(const struct lore_capture *capture, struct lore_draft *draft
     draft->out = open_store(capture, draft);
     if (draft->out < 0)
         return cannot_write(draft, draft->out, error);
+    if (capture->may_have_dump && find_predecessor(draft))
+        return -EALREADY;
     snprintf(draft->name, sizeof draft->name, DRAFT_PREFIX "%d-%llx", gettid(),
              (unsigned long long)lore_now());
     lock_store(draft);
@@ -180,36 +227,14 @@ static int replace_predecessor(const struct lore_draft *draft, int parent, const
     return err;
 }
 
-/* The user may have deleted the unfinished dump, and another attempt taken its name. */
-static bool is_same_run(const struct lore_draft *draft, int parent, const char *name)
-{
-    char path[300];
-    snprintf(path, sizeof path, "%s/task.json", name);
-    int fd = openat(parent, path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-    FILE *stream = fd < 0 ? NULL : fdopen(fd, "r");
-    json_t *earlier = stream ? json_loadf(stream, 0, NULL) : NULL;
-    const json_t *ours = draft->capture->description;
-    bool same = lore_integer(earlier, "pid") == lore_integer(ours, "pid") &&
-                !strcmp(lore_string(earlier, "started"), lore_string(ours, "started"));
-    json_decref(earlier);
-    if (stream)
-        fclose(stream);
-    else
-        lore_close(fd);
-    return same;
-}
-
 static int take_name(const struct lore_draft *draft, int parent, char name[256])
 {
-    snprintf(name, 256, "%s", predecessor(draft));
-    if (*name && is_same_run(draft, parent, name))
+    strcpy(name, draft->predecessor);
+    if (*name)
         return replace_predecessor(draft, parent, name);
-    unsigned partition = (unsigned)lore_integer(draft->capture->description, "partition");
     for (unsigned attempt = 1; attempt <= MAX_ATTEMPTS; attempt++) {
         struct stat status;
-        int length = snprintf(name, 256, "partition-%u", partition);
-        if (attempt > 1)
-            snprintf(name + length, 256 - (size_t)length, "-attempt-%u", attempt);
+        attempt_name(draft, attempt, name);
         if (!fstatat(parent, name, &status, AT_SYMLINK_NOFOLLOW))
             continue;
         /* A dump is never empty, so even a plain rename cannot replace one. */
@@ -232,6 +257,8 @@ int lore_draft_publish(struct lore_draft *draft, char **path, struct lore_error 
 
     int parent = -1;
     lock_store(draft);
+    if (*draft->predecessor)
+        find_predecessor(draft);
     measure_room(draft);
     err = lore_draft_check_room(draft, bytes, error);
     if (!err) {

@@ -9,6 +9,7 @@
 struct lore_draft {
     int out, directory;
     char name[64];
+    char predecessor[256]; /* the unfinished dump that it replaces, or "" */
     char *out_path;
     bool shared;       /* the mount's lore/, where every user may add dumps */
     uint64_t max_size; /* of all dumps in `out` */
@@ -16,7 +17,8 @@ struct lore_draft {
     const struct lore_capture *capture;
 };
 
-/* These return 0 or a negative errno. Close the draft even if opening fails. */
+/* These return 0 or a negative errno. Close the draft even if opening fails. Opening returns
+ * -EALREADY, with no message, if this run has its complete dump. */
 int lore_draft_open(const struct lore_capture *capture, struct lore_draft *draft,
                     struct lore_error *error);
 int lore_draft_check_room(const struct lore_draft *draft, uint64_t bytes, struct lore_error *error);

@@ -128,8 +128,8 @@ static void dump_unfinished(struct spillfs_lore_task *task)
     lore_dump(&copy, &(struct lore_outcome){.state = LORE_UNFINISHED, .end = lore_now()}, &dump);
     if (dump) {
         pthread_mutex_lock(&task->lock);
-        json_object_set_new(task->capture.plan, "published", json_string(strrchr(dump, '/') + 1));
-        lore_task_save_and_unlock(task);
+        task->capture.may_have_dump = true;
+        pthread_mutex_unlock(&task->lock);
     }
     free(dump);
     json_decref(copy.description);
@@ -394,7 +394,7 @@ int lore_task_end(struct spillfs_lore_task *task, struct lore_outcome outcome, c
         if (task->has_watchdog)
             pthread_join(task->watchdog, NULL);
         /* An unfinished dump is completed even if the task ended just short of the duration. */
-        if (json_object_get(task->capture.plan, "published"))
+        if (task->capture.may_have_dump)
             json_object_set_new(task->capture.plan, "slower_than", json_integer(0));
         result = lore_dump(&task->capture, &outcome, &path);
     }

@@ -1,0 +1,391 @@
+/* Tasks' lives: who belongs to them, and what happens when their process dies. */
+#include "fs/mount/lore/tasks.h"
+
+#include "fs/mount/lore/processes.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum {
+    MAX_TASKS_PER_USER = 4096,
+    MAX_NESTED_TASKS = 32,
+    MAX_COLLECTORS = 4,
+    REAP_NANOSECONDS = 100000000,
+};
+
+static bool has_room_for(struct lore *lore, uid_t user)
+{
+    unsigned count = 0;
+    struct task *task;
+    list_for_each (task, &lore->tasks, link)
+        count += task->owner.uid == user;
+    return count < MAX_TASKS_PER_USER;
+}
+
+int task_begin(struct fs *fs, const struct caller *caller, enum lore_watch watch, uint64_t *token)
+{
+    struct lore *lore = fs->lore;
+    pid_t process = process_of(caller->pid);
+    if (!process)
+        return -ESRCH;
+    struct task *task = calloc(1, sizeof *task);
+    if (!task)
+        return -ENOMEM;
+    task->owner = (struct caller){process, caller->uid, caller->gid};
+    task->confined = !process_shares_our_mounts(process);
+    task->references = 1;
+    task->watch = watch;
+    list_init(&task->members);
+    list_init(&task->moved_directories);
+    pthread_mutex_init(&task->lock, NULL);
+
+    pthread_mutex_lock(&lore->lock);
+    bool admitted = has_room_for(lore, caller->uid);
+    if (admitted) {
+        *token = task->token = ++lore->next_token;
+        if (list_empty(&lore->tasks))
+            pthread_cond_signal(&lore->wake);
+        list_append(&lore->tasks, &task->link);
+        lore->watching += watch != LORE_WATCH_NOTHING;
+    }
+    pthread_mutex_unlock(&lore->lock);
+    if (!admitted)
+        task_release(fs, task);
+    return admitted ? 0 : -EAGAIN;
+}
+
+struct task *task_find(struct lore *lore, uint64_t token, const struct caller *caller)
+{
+    struct task *task, *found = NULL;
+    pthread_mutex_lock(&lore->lock);
+    list_for_each (task, &lore->tasks, link)
+        if (task->token == token && task->owner.uid == caller->uid) {
+            found = task;
+            found->references++;
+            break;
+        }
+    pthread_mutex_unlock(&lore->lock);
+    return found;
+}
+
+void task_release(struct fs *fs, struct task *task)
+{
+    pthread_mutex_lock(&fs->lore->lock);
+    bool last = --task->references == 0;
+    pthread_mutex_unlock(&fs->lore->lock);
+    if (!last)
+        return;
+    task_drop_holds(task);
+    for (int slot = 0; slot < LORE_SLOTS; slot++)
+        if (task->kept[slot])
+            node_release(fs, task->kept[slot]);
+    pthread_mutex_destroy(&task->lock);
+    free(task);
+}
+
+void task_lock(struct task *task, struct wait *wait)
+{
+    if (!pthread_mutex_trylock(&task->lock))
+        return;
+    if (wait && wait->before_blocking)
+        wait->before_blocking(wait);
+    pthread_mutex_lock(&task->lock);
+}
+
+static void remove_member(struct member *member)
+{
+    list_remove(&member->link);
+    free(member->earlier_children);
+    free(member);
+}
+
+void task_leave(struct lore *lore, struct task *task, pid_t thread)
+{
+    struct member *member;
+    pthread_mutex_lock(&lore->lock);
+    list_for_each_safe (member, &task->members, link)
+        if (member->thread == thread)
+            remove_member(member);
+    pthread_mutex_unlock(&lore->lock);
+}
+
+int task_enter(struct lore *lore, struct task *task, pid_t thread)
+{
+    if (process_of(thread) != task->owner.pid)
+        return -ESRCH;
+    task_leave(lore, task, thread);
+    struct member *member = calloc(1, sizeof *member);
+    if (!member)
+        return -ENOMEM;
+    member->thread = thread;
+    member->earlier_children = thread_children(task->owner.pid, thread);
+    pthread_mutex_lock(&lore->lock);
+    list_append(&task->members, &member->link);
+    if (task->watch != LORE_WATCH_THREADS)
+        remove_member(member);
+    pthread_mutex_unlock(&lore->lock);
+    return 0;
+}
+
+static void stop_watching(struct lore *lore, struct task *task)
+{
+    struct member *member;
+    lore->watching -= task->watch != LORE_WATCH_NOTHING;
+    task->watch = LORE_WATCH_NOTHING;
+    list_for_each_safe (member, &task->members, link)
+        remove_member(member);
+}
+
+void task_stop_watching(struct lore *lore, struct task *task)
+{
+    pthread_mutex_lock(&lore->lock);
+    stop_watching(lore, task);
+    pthread_mutex_unlock(&lore->lock);
+}
+
+void task_end(struct fs *fs, struct task *task)
+{
+    pthread_mutex_lock(&fs->lore->lock);
+    bool ends = !list_empty(&task->link) && !task->dead; /* the reaper ends a dead one */
+    if (ends) {
+        stop_watching(fs->lore, task);
+        list_remove(&task->link);
+    }
+    pthread_mutex_unlock(&fs->lore->lock);
+    if (ends)
+        task_release(fs, task);
+}
+
+static bool was_started_by(const struct task *task, const struct member *member, pid_t child)
+{
+    if (children_include(member->earlier_children, child))
+        return false;
+    char *children = thread_children(task->owner.pid, member->thread);
+    bool included = children_include(children, child);
+    free(children);
+    return included;
+}
+
+static bool belongs_to(struct task *task, const struct caller *caller, const pid_t *lineage,
+                       size_t generations)
+{
+    /* What a set-user-ID child may read, the task's user may not. */
+    if (task->watch == LORE_WATCH_NOTHING || caller->uid != task->owner.uid ||
+        (caller->uid && caller->gid != task->owner.gid))
+        return false;
+    size_t depth = 0;
+    while (depth < generations && lineage[depth] != task->owner.pid)
+        depth++;
+    if (depth == generations)
+        return false;
+    if (task->watch == LORE_WATCH_DESCENDANTS)
+        return depth > 0;
+    struct member *member;
+    list_for_each (member, &task->members, link)
+        if (depth ? was_started_by(task, member, lineage[depth - 1])
+                  : member->thread == caller->pid)
+            return true;
+    return false;
+}
+
+void lore_note_access(struct fs *fs, struct node *node, const struct caller *caller,
+                      enum lore_access access, int flags, struct wait *wait)
+{
+    struct lore *lore = fs->lore;
+    if (!lore->watching)
+        return;
+    pid_t lineage[MAX_LINEAGE];
+    size_t generations = process_lineage(caller->pid, lineage), count = 0;
+    struct task *task, *tasks[MAX_NESTED_TASKS];
+    pthread_mutex_lock(&lore->lock);
+    list_for_each (task, &lore->tasks, link)
+        if (count < MAX_NESTED_TASKS && belongs_to(task, caller, lineage, generations)) {
+            task->references++;
+            tasks[count++] = task;
+        }
+    pthread_mutex_unlock(&lore->lock);
+    for (size_t i = 0; i < count; i++) {
+        task_lock(tasks[i], wait);
+        task_note(fs, tasks[i], node, access, flags, wait);
+        pthread_mutex_unlock(&tasks[i]->lock);
+        task_release(fs, tasks[i]);
+    }
+}
+
+/* The daemon never touches its own mount, so another process writes the dump. 0 if none started. */
+static pid_t start_collector(struct fs *fs, const struct task *task)
+{
+    char token[24], user[16], group[16];
+    snprintf(token, sizeof token, "%" PRIu64, task->token);
+    snprintf(user, sizeof user, "%u", task->owner.uid);
+    snprintf(group, sizeof group, "%u", task->owner.gid);
+    char *arguments[] = {"spillfs", "lore", "collect", (char *)fs->config.mountpoint,
+                         token,     user,   group,     task->confined ? "confined" : "free",
+                         NULL};
+    sigset_t none;
+    sigemptyset(&none);
+    posix_spawnattr_t attributes;
+    posix_spawnattr_init(&attributes);
+    posix_spawnattr_setsigmask(&attributes, &none);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
+    pid_t collector;
+    int err =
+        posix_spawn(&collector, "/proc/self/exe", NULL, &attributes, arguments, (char *[]){NULL});
+    posix_spawnattr_destroy(&attributes);
+    if (err)
+        log_message(LOG_WARNING, "cannot dump the task of dead process %d: %s", task->owner.pid,
+                    strerror(err));
+    return err ? 0 : collector;
+}
+
+static bool collector_has_ended(const struct task *task)
+{
+    int status = 0;
+    if (!waitpid(task->collector, &status, WNOHANG))
+        return false;
+    if (status)
+        log_message(LOG_WARNING,
+                    "the task of dead process %d was not dumped; see that user %u may write in "
+                    "lore/, and that the quotas and --max-size leave room",
+                    task->owner.pid, task->owner.uid);
+    return true;
+}
+
+/* Whether nothing more is to be done for the task. Only the reaper changes `dead` and `collector`.
+ */
+static bool is_over(struct fs *fs, struct task *task, unsigned *collectors)
+{
+    if (task->collector) {
+        bool ended = collector_has_ended(task);
+        *collectors -= ended;
+        return ended;
+    }
+    if (!task->dead && !process_has_ended(task->owner.pid))
+        return false;
+    task->dead = true;
+    stop_watching(fs->lore, task);
+    if (*collectors == MAX_COLLECTORS || pthread_mutex_trylock(&task->lock))
+        return false;
+    bool has_journal = task->kept[LORE_SLOT_JOURNAL];
+    pthread_mutex_unlock(&task->lock);
+    task->collector = has_journal ? start_collector(fs, task) : 0;
+    *collectors += task->collector != 0;
+    return !task->collector;
+}
+
+static void release_all(struct fs *fs, struct link *tasks)
+{
+    struct task *task;
+    list_for_each_safe (task, tasks, link) {
+        pthread_mutex_lock(&fs->lore->lock);
+        stop_watching(fs->lore, task);
+        list_remove(&task->link);
+        pthread_mutex_unlock(&fs->lore->lock);
+        task_release(fs, task);
+    }
+}
+
+static void *run_reaper(void *context)
+{
+    struct fs *fs = context;
+    struct lore *lore = fs->lore;
+    unsigned collectors = 0;
+    pthread_mutex_lock(&lore->lock);
+    while (!lore->stopping) {
+        struct timespec until;
+        clock_gettime(CLOCK_MONOTONIC, &until);
+        until.tv_sec += (until.tv_nsec + REAP_NANOSECONDS) / 1000000000;
+        until.tv_nsec = (until.tv_nsec + REAP_NANOSECONDS) % 1000000000;
+        if (list_empty(&lore->tasks))
+            pthread_cond_wait(&lore->wake, &lore->lock);
+        else
+            pthread_cond_timedwait(&lore->wake, &lore->lock, &until);
+
+        struct link over;
+        struct task *task;
+        list_init(&over);
+        list_for_each_safe (task, &lore->tasks, link)
+            if (!lore->stopping && is_over(fs, task, &collectors)) {
+                list_remove(&task->link);
+                list_append(&over, &task->link);
+            }
+        pthread_mutex_unlock(&lore->lock);
+        release_all(fs, &over);
+        pthread_mutex_lock(&lore->lock);
+    }
+    pthread_mutex_unlock(&lore->lock);
+    return NULL;
+}
+
+void forget_first_counts(struct lore *lore)
+{
+    size_t position = 0;
+    for (void *count; (count = idmap_next(&lore->first_counts, &position));)
+        free(count);
+    idmap_free(&lore->first_counts);
+    lore->first_counts = (struct idmap){0};
+}
+
+static void free_lore(struct fs *fs)
+{
+    struct lore *lore = fs->lore;
+    forget_first_counts(lore);
+    pthread_cond_destroy(&lore->wake);
+    pthread_mutex_destroy(&lore->lock);
+    free(lore->armed);
+    free(lore);
+    fs->lore = NULL;
+}
+
+int lore_start(struct fs *fs, struct failure *failure)
+{
+    struct lore *lore = fs->lore = calloc(1, sizeof *lore);
+    if (!lore)
+        return fail(failure, -ENOMEM, "out of memory");
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(&lore->wake, &attributes);
+    pthread_condattr_destroy(&attributes);
+    pthread_mutex_init(&lore->lock, NULL);
+    list_init(&lore->tasks);
+    int err = pthread_create(&lore->reaper, NULL, run_reaper, fs);
+    if (!err)
+        return 0;
+    free_lore(fs);
+    return fail(failure, -err, "cannot start a thread: %s", strerror(err));
+}
+
+void lore_stop(struct fs *fs)
+{
+    struct lore *lore = fs->lore;
+    if (!lore)
+        return;
+    pthread_mutex_lock(&lore->lock);
+    lore->stopping = true;
+    pthread_cond_signal(&lore->wake);
+    pthread_mutex_unlock(&lore->lock);
+    pthread_join(lore->reaper, NULL);
+    release_all(fs, &lore->tasks);
+    free_lore(fs);
+}
+
+json_t *lore_report(struct fs *fs)
+{
+    struct lore *lore = fs->lore;
+    json_int_t count = 0;
+    pthread_mutex_lock(&lore->lock);
+    for (struct link *at = lore->tasks.next; at != &lore->tasks; at = at->next)
+        count++;
+    json_t *report = json_pack("{sI sI sI sI sb}", "tasks", count, "dumps", (json_int_t)lore->dumps,
+                               "failed_dumps", (json_int_t)lore->failed_dumps, "dumped_bytes",
+                               (json_int_t)lore->dumped_bytes, "armed", lore->armed != NULL);
+    pthread_mutex_unlock(&lore->lock);
+    return report;
+}
