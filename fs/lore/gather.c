@@ -37,35 +37,67 @@ static struct side side_of(const json_t *item)
     return side;
 }
 
-/* Notes `path` and its ancestors, as far as they were there before the task. */
-static void note_directories(const struct lore_capture *capture, const char *path, json_t *seen,
-                             json_t *directories)
+/* What tells which directories a replay must find. Its strings may hold any bytes. */
+struct surroundings {
+    json_t *used;       /* paths at the task's end, in or at which it put something */
+    json_t *moved_from; /* of the last LORE_ROLE_MOVED_FROM */
+    json_t *origins;    /* of the directories that it moved, by their paths at its end */
+};
+
+static json_t *original_path(const struct surroundings *around, const char *path)
 {
-    char *parent = strdup(path);
-    while (parent && lore_path_is_plain(parent) && !json_object_get(seen, parent)) {
-        struct stat status;
-        json_object_set_nocheck(seen, parent, json_true());
-        if (!fstatat(capture->mount.root, parent, &status, AT_SYMLINK_NOFOLLOW) &&
-            S_ISDIR(status.st_mode) &&
-            (int64_t)status.st_ino < lore_integer(capture->plan, "next_inode")) {
-            json_array_append_new(directories, lore_text_to_json(parent));
-            break;
+    const char *origin = "", *rest = path, *moved_to;
+    json_t *moved_from;
+    json_object_foreach (around->origins, moved_to, moved_from) {
+        const char *below = lore_path_within(path, moved_to);
+        if (below && below > rest) {
+            origin = json_string_value(moved_from);
+            rest = below;
         }
-        char *slash = strrchr(parent, '/');
-        *(slash ? slash : parent) = '\0';
     }
-    free(parent);
+    char *original = lore_format("%s%s%s", origin, *origin && *rest ? "/" : "", rest);
+    json_t *value = lore_text_to_json(original);
+    free(original);
+    return value;
 }
 
-static void add_listed(const struct lore_capture *capture, const struct lore_listing *entry,
-                       const char *path, json_t *seen, json_t *items, json_t *manifest)
+/* Of each used path, the deepest directory that was there before the task. */
+static void find_directories(const struct lore_capture *capture, const struct surroundings *around,
+                             json_t *directories)
 {
-    if (entry->role != LORE_ROLE_INPUT && !strncmp(path, "lore/", 5))
+    json_t *seen = json_object();
+    for (size_t i = 0; i < json_array_size(around->used); i++) {
+        char *path = strdup(json_string_value(json_array_get(around->used, i)));
+        while (path && lore_path_is_plain(path) && !json_object_get(seen, path)) {
+            struct stat status;
+            json_object_set_nocheck(seen, path, json_true());
+            if (!fstatat(capture->mount.root, path, &status, AT_SYMLINK_NOFOLLOW) &&
+                S_ISDIR(status.st_mode) &&
+                (int64_t)status.st_ino < lore_integer(capture->plan, "next_inode")) {
+                json_array_append_new(directories, original_path(around, path));
+                break;
+            }
+            char *slash = strrchr(path, '/');
+            *(slash ? slash : path) = '\0';
+        }
+        free(path);
+    }
+    json_decref(seen);
+}
+
+static void add_listed(const struct lore_listing *entry, const char *path,
+                       struct surroundings *around, json_t *items, json_t *manifest)
+{
+    if (entry->role != LORE_ROLE_INPUT && lore_path_within(path, "lore"))
         return; /* the dumps of nested tasks, which a replay does not make */
     if (entry->role == LORE_ROLE_REMOVED)
         json_array_append_new(json_object_get(manifest, "removed"), lore_text_to_json(path));
-    if (entry->role == LORE_ROLE_OUTPUT || entry->role == LORE_ROLE_DIRECTORY)
-        note_directories(capture, path, seen, json_object_get(manifest, "directories"));
+    else if (entry->role == LORE_ROLE_MOVED_FROM)
+        json_string_set_nocheck(around->moved_from, path);
+    else if (entry->role != LORE_ROLE_INPUT)
+        json_array_append_new(around->used, json_string_nocheck(path));
+    if (entry->role == LORE_ROLE_MOVED_TO && !json_object_get(around->origins, path))
+        json_object_set_new_nocheck(around->origins, path, json_copy(around->moved_from));
     if (entry->role != LORE_ROLE_INPUT && entry->role != LORE_ROLE_OUTPUT)
         return;
     json_array_append_new(items,
@@ -79,7 +111,7 @@ static void add_listed(const struct lore_capture *capture, const struct lore_lis
 static int list_watched(const struct lore_capture *capture, json_t *items, json_t *manifest)
 {
     char *reply = malloc(LORE_REPLY_BYTES);
-    json_t *seen = json_object();
+    struct surroundings around = {json_array(), json_string(""), json_object()};
     ssize_t length =
         reply ? lore_ask(capture->mount.root, "freeze", capture->token, 0, NULL) : -ENOMEM;
     for (uint64_t from = 0; length >= 0;) {
@@ -90,11 +122,14 @@ static int list_watched(const struct lore_capture *capture, json_t *items, json_
         struct lore_listing entry;
         for (size_t at = 0; at < (size_t)length; at += sizeof entry + entry.path_bytes) {
             memcpy(&entry, reply + at, sizeof entry);
-            add_listed(capture, &entry, reply + at + sizeof entry, seen, items, manifest);
+            add_listed(&entry, reply + at + sizeof entry, &around, items, manifest);
             from = entry.hold + 1;
         }
     }
-    json_decref(seen);
+    find_directories(capture, &around, json_object_get(manifest, "directories"));
+    json_decref(around.used);
+    json_decref(around.moved_from);
+    json_decref(around.origins);
     free(reply);
     return (int)length;
 }

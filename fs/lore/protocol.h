@@ -51,8 +51,10 @@ enum lore_role {
     LORE_ROLE_EXPLICIT,
     LORE_ROLE_INPUT,
     LORE_ROLE_OUTPUT,
-    LORE_ROLE_DIRECTORY, /* the task made a file in it */
-    LORE_ROLE_REMOVED,   /* a file that the task deleted or replaced without reading it */
+    LORE_ROLE_DIRECTORY,  /* the task made a file in it */
+    LORE_ROLE_REMOVED,    /* a file that the task deleted or replaced without reading it */
+    LORE_ROLE_MOVED_FROM, /* where a directory was that the task moved */
+    LORE_ROLE_MOVED_TO,   /* where it is now; it follows that entry */
 };
 
 /* Followed by the path below the mount, `path_bytes` long with its NUL. */

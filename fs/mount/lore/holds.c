@@ -216,8 +216,16 @@ static bool moved_with_directory(struct fs *fs, struct task *task, const struct 
 int task_freeze_outputs(struct fs *fs, struct task *task, struct wait *wait)
 {
     for (size_t i = 0; i < task->hold_count; i++)
-        if (task->holds[i].role == LORE_ROLE_OUTPUT)
+        if (task->holds[i].role == LORE_ROLE_OUTPUT || task->holds[i].role >= LORE_ROLE_MOVED_FROM)
             drop_hold(&task->holds[i]);
+    struct moved_directory *moved;
+    list_for_each (moved, &task->moved_directories, link) {
+        add_hold(task, (struct hold){.role = LORE_ROLE_MOVED_FROM, .path = strdup(moved->path)},
+                 NULL, NULL);
+        add_hold(task,
+                 (struct hold){.role = LORE_ROLE_MOVED_TO, .path = current_path(fs, moved->inode)},
+                 NULL, NULL);
+    }
     size_t position = 0;
     for (struct touched *touched; (touched = idmap_next(&task->touched, &position));)
         if (touched->written || moved_with_directory(fs, task, touched))
