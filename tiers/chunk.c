@@ -15,7 +15,7 @@
 #define SETTLED (TO(HOLE) | TO(DISK) | TO(PARTIAL) | TO(CLEAN) | TO(DIRTY) | TO(DEVICE))
 #define OFF_HOST (TO(HOLE) | TO(DISK) | TO(DEVICE))
 /* Below this quota, whole chunks for every growing file would leave room for too few files. */
-#define HUGE_APPEND_QUOTA (UINT64_C(64) << 20)
+#define HUGE_APPEND_QUOTA (UINT64_C(32) << 20)
 
 static const unsigned legal_moves[CHUNK_STATE_COUNT] = {
     [CHUNK_HOLE] = SETTLED | TO(LOADING), /* recovery starts every chunk here */

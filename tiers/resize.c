@@ -4,7 +4,7 @@
 #include <errno.h>
 #include <sys/mman.h>
 
-int buffer_prepare_change(struct buffer *buffer, uint32_t first, uint32_t end, struct wait *wait)
+static int preserve_before_change(struct buffer *buffer, uint32_t first, uint32_t end, struct wait *wait)
 {
     struct content_record summary = buffer_content(buffer);
     /* A record that still says "shrinking" would make recovery ignore what is appended now. */
@@ -12,6 +12,12 @@ int buffer_prepare_change(struct buffer *buffer, uint32_t first, uint32_t end, s
         buffer->needs_record ? buffer_commit_content(buffer, &summary, &(struct batch){0}) : 0;
     if (!error && buffer->snapshots)
         error = snapshots_preserve(buffer, first, end, wait);
+    return error;
+}
+
+int buffer_prepare_change(struct buffer *buffer, uint32_t first, uint32_t end, struct wait *wait)
+{
+    int error = preserve_before_change(buffer, first, end, wait);
     return error || !buffer->device ? error : device_evict(buffer, first, end, wait);
 }
 
@@ -110,7 +116,8 @@ static void apply_drop(struct buffer *buffer, uint32_t first, uint32_t end)
         chunk_apply(buffer->chunks[at], &(struct chunk_content){.state = CHUNK_HOLE});
     }
     chunks_forget_holes(buffer, first, end);
-    host_drop_if_unused(buffer);
+ host_drop_if_unused(buffer);
+ if (buffer->device) device_drop(buffer, first, end);
 }
 
 static struct chunk_content cut_content(const struct chunk *chunk, uint32_t length)
@@ -170,7 +177,9 @@ static int while_frozen(struct buffer *buffer, uint64_t from, uint64_t to, struc
     if (buffer->views)
         views_probe(buffer->tiers, buffer);
     int error =
-        buffer_prepare_change(buffer, (uint32_t)(from / CHUNK_BYTES), chunks_covering(to), wait);
+        preserve_before_change(buffer, (uint32_t)(from / CHUNK_BYTES), chunks_covering(to), wait);
+    if (!error && buffer->device)
+        error = device_prepare_drop(buffer, from, chunks_covering(to), wait);
     if (error || (error = buffer_freeze(buffer, wait)))
         return error;
     bool has_file = buffer->has_file;

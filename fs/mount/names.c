@@ -303,12 +303,19 @@ static void on_link(fuse_req_t request, fuse_ino_t inode, fuse_ino_t parent, con
 {
     struct fs *fs = fs_of(request);
     struct fuse_entry_param entry;
+    struct node *node;
+    int error = node_get(fs, inode, &node);
+    if (error) {
+        fuse_reply_err(request, -error);
+        return;
+    }
+    /* The new name is charged as soon as the others go, and nothing can refuse that. */
+    error = quota_admit_move(fs, node, parent, request_wait());
     fs_lock(fs);
-    struct node *node = node_find(fs, inode);
-    int error = node ? link_node(fs, node, parent, name) : inspect_owns(inode) ? -EPERM : -ENOENT;
-    if (!error)
+    if (!error && !(error = link_node(fs, node, parent, name)))
         describe_entry(node, &entry);
     fs_unlock(fs);
+    node_release(fs, node);
     reply_entry(request, error, &entry);
 }
 
