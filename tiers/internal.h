@@ -449,7 +449,7 @@ ssize_t buffer_read_locked(struct buffer *buffer, uint64_t offset, size_t length
 
 /* write.c. Under the claim; drops the lock. */
 ssize_t buffer_write_claimed(struct buffer *buffer, uint64_t offset, size_t length,
-                             struct write_source source, struct wait *wait);
+                             const char *bytes, struct wait *wait);
 
 /* snapshot.c. Under the claim; they drop the lock. */
 int snapshots_preserve(struct buffer *buffer, uint32_t first, uint32_t end, struct wait *wait);

@@ -4,7 +4,8 @@
 #include <errno.h>
 #include <sys/mman.h>
 
-static int preserve_before_change(struct buffer *buffer, uint32_t first, uint32_t end, struct wait *wait)
+static int preserve_before_change(struct buffer *buffer, uint32_t first, uint32_t end,
+                                  struct wait *wait)
 {
     struct content_record summary = buffer_content(buffer);
     /* A record that still says "shrinking" would make recovery ignore what is appended now. */
@@ -116,8 +117,9 @@ static void apply_drop(struct buffer *buffer, uint32_t first, uint32_t end)
         chunk_apply(buffer->chunks[at], &(struct chunk_content){.state = CHUNK_HOLE});
     }
     chunks_forget_holes(buffer, first, end);
- host_drop_if_unused(buffer);
- if (buffer->device) device_drop(buffer, first, end);
+    host_drop_if_unused(buffer);
+    if (buffer->device)
+        device_drop(buffer, first, end);
 }
 
 static struct chunk_content cut_content(const struct chunk *chunk, uint32_t length)
@@ -255,7 +257,7 @@ static int write_zeros(struct buffer *buffer, uint64_t from, uint64_t to, struct
         if (from >= to)
             break;
         uint64_t length = min_u64(to - from, CHUNK_BYTES - from % CHUNK_BYTES);
-        result = buffer_write_claimed(buffer, from, length, (struct write_source){zeros, -1}, wait);
+        result = buffer_write_claimed(buffer, from, length, zeros, wait);
         from += length;
     }
     if (zeros != MAP_FAILED)

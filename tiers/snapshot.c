@@ -264,8 +264,7 @@ static ssize_t copy_next(struct copy *copy, struct wait *wait)
                            &(struct read_target){copy->bounce, NULL}, &copy->cursor, wait);
     if (count <= 0)
         return count;
-    return buffer_write_claimed(copy->to, copy->to_offset, (size_t)count,
-                                (struct write_source){copy->bounce, -1}, wait);
+    return buffer_write_claimed(copy->to, copy->to_offset, (size_t)count, copy->bounce, wait);
 }
 
 ssize_t buffer_copy(struct buffer *from, uint64_t from_offset, struct buffer *to,

@@ -203,14 +203,9 @@ struct read_target {
 ssize_t buffer_read(struct buffer *buffer, uint64_t offset, size_t length,
                     struct read_target *target, struct read_cursor *cursor, struct wait *wait);
 
-/* The bytes come from memory or, if `bytes` is NULL, from a pipe. */
-struct write_source {
-    const char *bytes;
-    int pipe;
-};
 /* Returns the count, which is short only if an error came after some bytes. */
-ssize_t buffer_write(struct buffer *buffer, uint64_t offset, size_t length,
-                     struct write_source source, struct wait *wait);
+ssize_t buffer_write(struct buffer *buffer, uint64_t offset, size_t length, const char *bytes,
+                     struct wait *wait);
 
 /* -EBUSY if it would cut into a range view. */
 int buffer_resize(struct buffer *buffer, uint64_t size, struct wait *wait);

@@ -2,7 +2,6 @@
 #include "tiers/internal.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <unistd.h>
 
 /* Smaller overwrites unspill the chunk, rather than record their progress one by one. */
@@ -11,7 +10,7 @@
 /* The part of a write that lies in one chunk. */
 struct piece {
     uint32_t index, from, to;
-    struct write_source source;
+    const char *bytes;
 };
 
 static int store(struct buffer *buffer, int descriptor, const struct piece *piece,
@@ -21,10 +20,8 @@ static int store(struct buffer *buffer, int descriptor, const struct piece *piec
     engine_unlock(buffer->tiers);
     int error = allocate ? host_allocate(descriptor, piece->index, allocate) : 0;
     for (size_t done = 0, length = piece->to - piece->from; !error && done < length;) {
-        off_t at = offset + (off_t)done;
-        ssize_t count = piece->source.bytes
-                            ? pwrite(descriptor, piece->source.bytes + done, length - done, at)
-                            : splice(piece->source.pipe, NULL, descriptor, &at, length - done, 0);
+        ssize_t count =
+            pwrite(descriptor, piece->bytes + done, length - done, offset + (off_t)done);
         if (count > 0)
             done += (size_t)count;
         else if (count == 0 || errno != EINTR)
@@ -123,7 +120,7 @@ static int write_piece(struct buffer *buffer, const struct piece *piece, struct 
 }
 
 ssize_t buffer_write_claimed(struct buffer *buffer, uint64_t offset, size_t length,
-                             struct write_source source, struct wait *wait)
+                             const char *bytes, struct wait *wait)
 {
     if (offset >= MAX_BUFFER_BYTES)
         return -EFBIG;
@@ -134,8 +131,7 @@ ssize_t buffer_write_claimed(struct buffer *buffer, uint64_t offset, size_t leng
         uint64_t at = offset + done;
         uint32_t from = (uint32_t)(at % CHUNK_BYTES);
         uint32_t count = (uint32_t)min_u64(length - done, CHUNK_BYTES - from);
-        struct piece piece = {(uint32_t)(at / CHUNK_BYTES), from, from + count, source};
-        piece.source.bytes = source.bytes ? source.bytes + done : NULL;
+        struct piece piece = {(uint32_t)(at / CHUNK_BYTES), from, from + count, bytes + done};
         error = buffer_prepare_change(buffer, piece.index, piece.index + 1, wait);
         if (!error)
             error = buffer_extend_reach(buffer, at + count, wait);
@@ -150,13 +146,13 @@ ssize_t buffer_write_claimed(struct buffer *buffer, uint64_t offset, size_t leng
     return done ? (ssize_t)done : error;
 }
 
-ssize_t buffer_write(struct buffer *buffer, uint64_t offset, size_t length,
-                     struct write_source source, struct wait *wait)
+ssize_t buffer_write(struct buffer *buffer, uint64_t offset, size_t length, const char *bytes,
+                     struct wait *wait)
 {
     engine_lock(buffer->tiers);
     ssize_t result = buffer_claim_change(buffer, wait);
     if (!result) {
-        result = buffer_write_claimed(buffer, offset, length, source, wait);
+        result = buffer_write_claimed(buffer, offset, length, bytes, wait);
         buffer_end_change(buffer);
     }
     engine_unlock(buffer->tiers);

@@ -2,7 +2,6 @@
 #include "fs/mount/internal.h"
 
 #include <errno.h>
-#include <sys/ioctl.h>
 #include <unistd.h>
 
 struct reply {
@@ -47,25 +46,18 @@ static bool space_was_freed(struct fs *fs, struct wait *wait)
     return freed;
 }
 
-static bool is_unread(struct write_source source, size_t size)
-{
-    int queued = 0;
-    return source.bytes || (ioctl(source.pipe, FIONREAD, &queued) == 0 && (size_t)queued == size);
-}
-
 static void on_write(fuse_req_t request, fuse_ino_t inode, const char *bytes, size_t size,
                      off_t offset, struct fuse_file_info *file)
 {
     struct fs *fs = fs_of(request);
     struct node *node = ((struct handle *)handle_of(file))->node;
-    struct write_source source = request_payload(bytes);
+
     struct wait *wait = request_wait();
     ssize_t count;
     (void)inode;
     do
-        count = buffer_write(node->buffer, (uint64_t)offset, size, source, wait);
-    while ((count == -ENOSPC || count == -EDQUOT) && is_unread(source, size) &&
-           space_was_freed(fs, wait));
+        count = buffer_write(node->buffer, (uint64_t)offset, size, bytes, wait);
+    while ((count == -ENOSPC || count == -EDQUOT) && space_was_freed(fs, wait));
     if (count > 0)
         node_note_write(fs, node, file->writepage ? 0 : caller_of(request).uid);
     /* The kernel takes a short write of cached pages for a whole one. */

@@ -70,12 +70,13 @@ static inline int64_t time_now(void)
 
 /* loop.c */
 int loop_start(struct fs *fs, int ended_event, int ready_event);
+/* Call it a few times a second: it adds a listener if all threads are stuck. */
+void loop_look_for_stall(struct fs *fs);
 void loop_stop(struct fs *fs);
 void loop_free(struct fs *fs);
-/* These three are for the request that this thread is serving. */
+/* These two are for the request that this thread is serving. */
 struct wait *request_wait(void);
 void *request_scratch(void); /* as large as any read; it overwrites the request */
-struct write_source request_payload(const char *bytes);
 
 /* node.c */
 struct node *node_find(struct fs *fs, uint64_t inode); /* NULL if unknown or deleted */

@@ -14,18 +14,16 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
-#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #define REQUEST_BYTES ((size_t)(1 << 20) + 8192)
-#define LARGE_BYTES (96 << 10) /* more than any request but a write, or a batch of forgets */
-#define WRITE_HEADER_BYTES (sizeof(struct fuse_in_header) + sizeof(struct fuse_write_in))
+#define LARGE_BYTES (96 << 10)
 #define OPCODE_TMPFILE 51
 #define SPIN_TIME (40 * MICROSECOND)
 #define MAX_THREADS 1024
-#define MAX_PIPES 96
-/* What waiting writes may keep in our memory, outside the ledger. */
+/* What waiting writes may keep in our memory, outside the ledger, while the disk makes progress.
+ * Beyond it, further requests stay in the kernel's queue. */
 #define MAX_PARKED_BYTES (8 << 20)
 
 struct request_loop {
@@ -34,12 +32,14 @@ struct request_loop {
     struct fs *fs;
     struct link workers;
     unsigned threads, max_active;
-    unsigned listening, spinning, active, resting, summoned, parked, pipes;
+    unsigned listening, spinning, active, resting, summoned;
     size_t parked_bytes;
     uint32_t last_caller;
     unsigned spin_debt; /* how many times to skip polling, after it has found nothing */
     unsigned spin_misses;
-    bool can_splice, stopping;
+    uint64_t served, served_at_last_look;
+    bool stalled; /* nothing has been served for a while */
+    bool stopping;
     int stop_event, ended_event, ready_event;
     struct histogram latencies[REQUEST_CLASS_COUNT];
 };
@@ -48,11 +48,10 @@ struct worker {
     struct link link;
     struct request_loop *loop;
     char *memory;
-    int pipe[2];
     struct wait wait;
     uint64_t unique;
     size_t size;
-    bool parked, payload_in_pipe, expects_large;
+    bool parked;
 };
 
 static _Thread_local struct worker *current;
@@ -67,11 +66,6 @@ void *request_scratch(void)
     return current->memory + 4096;
 }
 
-struct write_source request_payload(const char *bytes)
-{
-    return (struct write_source){current->payload_in_pipe ? NULL : bytes, current->pipe[0]};
-}
-
 static void *serve(void *context);
 
 static int start_thread(struct request_loop *loop)
@@ -82,7 +76,7 @@ static int start_thread(struct request_loop *loop)
         mmap(NULL, REQUEST_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     int error = worker && memory != MAP_FAILED ? 0 : ENOMEM;
     if (!error) {
-        *worker = (struct worker){.loop = loop, .memory = memory, .pipe = {-1, -1}};
+        *worker = (struct worker){.loop = loop, .memory = memory};
         error = pthread_create(&thread, NULL, serve, worker);
     }
     if (error) {
@@ -101,7 +95,7 @@ static int start_thread(struct request_loop *loop)
 static void summon_listener(struct request_loop *loop)
 {
     if (loop->listening || loop->stopping || loop->active >= loop->max_active ||
-        loop->parked_bytes >= MAX_PARKED_BYTES)
+        (loop->parked_bytes >= MAX_PARKED_BYTES && !loop->stalled))
         return;
     if (loop->resting > loop->summoned) {
         loop->summoned++;
@@ -112,11 +106,6 @@ static void summon_listener(struct request_loop *loop)
     }
 }
 
-static size_t bytes_in_memory(const struct worker *worker)
-{
-    return worker->payload_in_pipe ? 0 : worker->size;
-}
-
 static void park(struct wait *wait)
 {
     struct worker *worker = container_of(wait, struct worker, wait);
@@ -125,63 +114,22 @@ static void park(struct wait *wait)
     if (!worker->parked) {
         worker->parked = true;
         loop->active--;
-        loop->parked++;
-        loop->parked_bytes += bytes_in_memory(worker);
+        loop->parked_bytes += worker->size;
     }
     summon_listener(loop);
     pthread_mutex_unlock(&loop->lock);
 }
 
-static void close_pipe(struct worker *worker)
+static ssize_t receive(struct worker *worker)
 {
-    if (worker->pipe[0] < 0)
-        return;
-    close(worker->pipe[0]);
-    close(worker->pipe[1]);
-    worker->pipe[0] = worker->pipe[1] = -1;
-    worker->loop->pipes--;
+    return read(worker->loop->fs->device, worker->memory, REQUEST_BYTES);
 }
 
-/* With the loop's lock. A pipe that holds a whole request needs privilege. */
-static bool has_pipe(struct worker *worker)
-{
-    struct request_loop *loop = worker->loop;
-    if (worker->pipe[0] < 0 && loop->can_splice && loop->pipes < MAX_PIPES &&
-        pipe2(worker->pipe, O_CLOEXEC | O_NONBLOCK) == 0) {
-        loop->pipes++;
-        if (fcntl(worker->pipe[0], F_SETPIPE_SZ, 2 << 20) < 0) {
-            loop->can_splice = errno != EPERM;
-            close_pipe(worker);
-        }
-    }
-    return worker->pipe[0] >= 0;
-}
-
-/* Through a pipe, a large write's bytes stay in its caller's pages until they are stored. */
-static ssize_t receive(struct worker *worker, bool through_pipe)
-{
-    int device = worker->loop->fs->device;
-    worker->payload_in_pipe = false;
-    if (!through_pipe)
-        return read(device, worker->memory, REQUEST_BYTES);
-    ssize_t size = splice(device, NULL, worker->pipe[1], NULL, REQUEST_BYTES, 0);
-    if (size <= 0)
-        return size;
-    ssize_t got = read(worker->pipe[0], worker->memory,
-                       size < LARGE_BYTES ? (size_t)size : WRITE_HEADER_BYTES);
-    if (got > 0 && got < size) {
-        worker->payload_in_pipe = ((struct fuse_in_header *)worker->memory)->opcode == FUSE_WRITE;
-        if (!worker->payload_in_pipe)
-            got = read(worker->pipe[0], worker->memory + got, (size_t)(size - got));
-    }
-    return got > 0 ? size : -1;
-}
-
-static ssize_t spin(struct worker *worker, bool through_pipe)
+static ssize_t spin(struct worker *worker)
 {
     uint64_t until = clock_now() + SPIN_TIME;
     ssize_t size;
-    while ((size = receive(worker, through_pipe)) < 0 && errno == EAGAIN && clock_now() < until)
+    while ((size = receive(worker)) < 0 && errno == EAGAIN && clock_now() < until)
         sched_yield();
     return size;
 }
@@ -192,15 +140,13 @@ static ssize_t listen_for_request(struct worker *worker)
     struct request_loop *loop = worker->loop;
     struct pollfd events[] = {{loop->fs->device, POLLIN, 0}, {loop->stop_event, POLLIN, 0}};
     for (bool fresh = true; !loop->stopping; fresh = false) {
-        bool through_pipe = (worker->expects_large || loop->parked_bytes >= MAX_PARKED_BYTES / 4) &&
-                            has_pipe(worker);
         bool spins = fresh && !loop->spinning && !loop->spin_debt && loop->max_active > 2;
         loop->spinning += spins;
         loop->spin_debt -= fresh && loop->spin_debt;
         pthread_mutex_unlock(&loop->lock);
         if (!fresh)
             poll(events, 2, -1);
-        ssize_t size = spins ? spin(worker, through_pipe) : receive(worker, through_pipe);
+        ssize_t size = spins ? spin(worker) : receive(worker);
         int error = errno;
         pthread_mutex_lock(&loop->lock);
         loop->spinning -= spins;
@@ -285,8 +231,6 @@ static void dispatch(struct worker *worker)
         fs->passthrough = fs->passthrough && backing_files_work(fs);
         eventfd_write(worker->loop->ready_event, 1);
     }
-    while (worker->payload_in_pipe && read(worker->pipe[0], worker->memory, REQUEST_BYTES) > 0)
-        continue;
 }
 
 /* With the loop's lock. */
@@ -298,7 +242,6 @@ static void run_request(struct worker *worker, size_t size)
     worker->wait = (struct wait){.patient = true, .before_blocking = park};
     worker->unique = header->unique;
     worker->size = size;
-    worker->expects_large = class == REQUEST_WRITE && size >= LARGE_BYTES;
     loop->active++;
     if (is_long(header) || (header->pid && header->pid != loop->last_caller))
         summon_listener(loop);
@@ -310,9 +253,10 @@ static void run_request(struct worker *worker, size_t size)
     pthread_mutex_lock(&loop->lock);
     histogram_add(&loop->latencies[class], took);
     worker->unique = 0;
+    loop->served++;
+    loop->stalled &= !(worker->parked && class == REQUEST_WRITE);
     loop->active -= !worker->parked;
-    loop->parked -= worker->parked;
-    loop->parked_bytes -= worker->parked ? bytes_in_memory(worker) : 0;
+    loop->parked_bytes -= worker->parked ? worker->size : 0;
     worker->parked = false;
 }
 
@@ -349,7 +293,6 @@ static void *serve(void *context)
             loop->listening++;
         }
     }
-    close_pipe(worker);
     list_remove(&worker->link);
     munmap(worker->memory, REQUEST_BYTES);
     free(worker);
@@ -373,7 +316,6 @@ int loop_start(struct fs *fs, int ended_event, int ready_event)
     list_init(&loop->workers);
     loop->fs = fs;
     loop->max_active = count < 16 ? count + 1 : 16;
-    loop->can_splice = true;
     loop->ended_event = ended_event;
     loop->ready_event = ready_event;
     loop->stop_event = eventfd(0, EFD_CLOEXEC);
@@ -383,6 +325,18 @@ int loop_start(struct fs *fs, int ended_event, int ready_event)
     int error = start_thread(loop);
     pthread_mutex_unlock(&loop->lock);
     return error;
+}
+
+void loop_look_for_stall(struct fs *fs)
+{
+    struct request_loop *loop = fs->loop;
+    pthread_mutex_lock(&loop->lock);
+    if (!loop->listening && loop->served == loop->served_at_last_look) {
+        loop->stalled = loop->parked_bytes >= MAX_PARKED_BYTES;
+        summon_listener(loop);
+    }
+    loop->served_at_last_look = loop->served;
+    pthread_mutex_unlock(&loop->lock);
 }
 
 void loop_stop(struct fs *fs)

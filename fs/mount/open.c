@@ -104,6 +104,7 @@ struct opening {
     struct wait *wait;
     uint64_t started, deadline;
     enum whole_view_policy policy;
+    int flags;
 };
 
 /* How long the open should go on waiting for its turn: 0 if it need not. */
@@ -135,7 +136,9 @@ static int take_turn(struct opening *opening)
     if (error)
         return error;
     uint32_t access = sharing->node->record.access;
-    bool alone = !sharing->streams && !sharing->library_readers;
+    /* rsync opens its copy this way to set its xattrs, and a pin would make setting `tier` fail. */
+    bool for_metadata = opening->flags & O_NONBLOCK && opening->flags & O_NOFOLLOW;
+    bool alone = !sharing->streams && !sharing->library_readers && !for_metadata;
     sharing->opening = true;
     opening->policy = access == ACCESS_VIEW ? VIEW_ALWAYS
                       : access == ACCESS_AUTO && alone && opening->handle->access == O_RDONLY
@@ -223,8 +226,12 @@ static int open_in_turn(struct opening *opening, struct fuse_file_info *file, bo
 int handle_open(fuse_req_t request, struct node *node, struct fuse_file_info *file, bool created)
 {
     struct fs *fs = fs_of(request);
-    struct opening opening = {request, fs, malloc(sizeof(struct handle)), .wait = request_wait(),
-                              .started = clock_now()};
+    struct opening opening = {request,
+                              fs,
+                              malloc(sizeof(struct handle)),
+                              .wait = request_wait(),
+                              .started = clock_now(),
+                              .flags = file->flags};
     if (!opening.handle)
         return -ENOMEM;
     *opening.handle = (struct handle){

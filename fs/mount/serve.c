@@ -12,6 +12,7 @@
 
 /* Parked writebacks count against this, and RELEASE queues behind it. */
 #define MAX_BACKGROUND 4096
+#define STALL_MILLISECONDS 200
 
 #ifdef FUSE_CAP_PASSTHROUGH
 static bool want(struct fuse_conn_info *connection, uint64_t feature)
@@ -96,13 +97,16 @@ enum {
     EVENT_COUNT
 };
 
-static void run(struct pollfd events[EVENT_COUNT], void (*ready)(void *context), void *context)
+static void run(struct fs *fs, struct pollfd events[EVENT_COUNT], void (*ready)(void *context),
+                void *context)
 {
     while (!events[ENDED].revents && !events[SIGNALLED].revents) {
-        if (poll(events, READY + (ready != NULL), -1) > 0 && ready && events[READY].revents) {
+        if (poll(events, READY + (ready != NULL), STALL_MILLISECONDS) > 0 && ready &&
+            events[READY].revents) {
             ready(context);
             ready = NULL;
         }
+        loop_look_for_stall(fs);
     }
 }
 
@@ -136,7 +140,7 @@ static int serve_mounted(struct fs *fs, void (*ready)(void *context), void *cont
     if (error)
         fail(failure, error, "cannot serve: %s", strerror(-error));
     else if (!(error = metrics_start(fs, failure)))
-        run(events, ready, context);
+        run(fs, events, ready, context);
     unmount_if_ours(fs);
     metrics_stop(fs);
     loop_stop(fs);
