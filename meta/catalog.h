@@ -96,6 +96,12 @@ struct catalog_visitor {
 int catalog_scan(struct catalog *catalog, const struct catalog_visitor *visitor);
 int catalog_scan_durable(struct catalog *catalog, const struct catalog_visitor *visitor);
 
+/* The part of a segment whose sync failed. */
+struct doubt {
+    uint64_t segment;
+    uint32_t from;
+};
+
 struct checkpoint {
     /* Gives up the earlier states of rewritten files, to get their disk space back. */
     bool abandon_earlier_states;
@@ -104,6 +110,9 @@ struct checkpoint {
     /* After the commit: a durable record began (+1) or ceased (-1) to name this extent. */
     void (*count_reference)(void *context, uint64_t segment, uint32_t offset, int change);
     void *context;
+    /* A file with an extent in one of these counts as not on disk. */
+    struct doubt *doubts;
+    size_t doubt_count;
 };
 
 /* One at a time: the caller serialises them. */

@@ -145,6 +145,25 @@ static bool has_several_replaced_extents(struct copy *copy, uint64_t inode)
     return replaced >= 2;
 }
 
+static bool has_doubtful_extent(struct copy *copy, uint64_t inode)
+{
+    const struct checkpoint *checkpoint = copy->checkpoint;
+    struct chunk_record chunk;
+    struct key key;
+    key_start(&key, inode, RECORD_CHUNK);
+    while (checkpoint->doubt_count && next_key(copy, &key, KEY_HEAD, false) == 0) {
+        MDB_val at = key_value(&key), value;
+        if (mdb_get(copy->live, copy->table, &at, &value) != 0)
+            continue;
+        memcpy(&chunk, value.mv_data, offsetof(struct chunk_record, frames));
+        for (size_t i = 0; i < checkpoint->doubt_count; i++)
+            if (chunk.segment == checkpoint->doubts[i].segment &&
+                chunk.offset >= checkpoint->doubts[i].from)
+                return true;
+    }
+    return false;
+}
+
 static int copy_content(struct copy *copy, uint64_t inode)
 {
     struct content_record content = {0};
@@ -156,7 +175,7 @@ static int copy_content(struct copy *copy, uint64_t inode)
         return result;
     if (!result)
         memcpy(&content, value.mv_data, sizeof content);
-    if (!content.unsaved) {
+    if (!content.unsaved && !has_doubtful_extent(copy, inode)) {
         result = copy_record(copy, &at);
         return result ? result : copy_chunks(copy, inode, false);
     }

@@ -1,6 +1,7 @@
 /* When the catalog is made durable: on a timer, on request, and to get disk space back. */
 #include "tiers/disk.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #define CHECKPOINT_PERIOD (5 * SECOND)
@@ -9,13 +10,16 @@
 int engine_checkpoint(struct tiers *tiers, bool abandon_earlier_states)
 {
     struct checkpoint checkpoint = {abandon_earlier_states, disk_sync, disk_count_durable_reference,
-                                    tiers};
+                                    .context = tiers};
     while (tiers->checkpointing)
         engine_wait(tiers, NULL);
     tiers->checkpointing = true;
     tiers->checkpoint_soon = false;
+    int error = disk_list_doubts(tiers->disk, &checkpoint);
     engine_unlock(tiers);
-    int error = catalog_checkpoint(tiers->catalog, &checkpoint);
+    if (!error)
+        error = catalog_checkpoint(tiers->catalog, &checkpoint);
+    free(checkpoint.doubts);
     if (error)
         log_message(LOG_ERR, "cannot sync the catalog in %s: %s", tiers->config.state_dir,
                     strerror(-error));

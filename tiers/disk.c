@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #define NOT_DOUBTFUL UINT32_MAX
+#define FAILED_DISK_REST (5 * SECOND)
 #define LARGEST_EXTENT (CHUNK_BYTES + (uint64_t)FRAMES_PER_CHUNK * BLOCK_BYTES)
 
 struct segment *segment_find_or_add(struct disk_store *store, uint64_t id)
@@ -96,19 +97,24 @@ static void schedule_reaping(struct tiers *tiers, struct segment *segment)
     }
 }
 
+static void note_unsynced(struct disk_store *store, struct segment *segment)
+{
+    if (list_empty(&segment->unsynced))
+        list_append(&store->unsynced, &segment->unsynced);
+}
+
 void segment_give(struct tiers *tiers, struct segment *segment, int error)
 {
     struct disk *disk = segment->disk;
-    disk->unsynced |= !segment->created;
     segment->created = true;
     segment->users--;
     if (error)
-        disk->avoid_until = clock_now() + (error == -ENOSPC ? SECOND : 5 * SECOND);
+        disk->avoid_until = clock_now() + (error == -ENOSPC ? SECOND : FAILED_DISK_REST);
     else if (segment->end + LARGEST_EXTENT <= SEGMENT_BYTES &&
              segment->doubtful_from == NOT_DOUBTFUL)
         list_append(&disk->appendable, &segment->appendable);
-    if (list_empty(&segment->unsynced))
-        list_append(&tiers->disk->unsynced, &segment->unsynced);
+    if (!error)
+        note_unsynced(tiers->disk, segment);
     schedule_reaping(tiers, segment);
 }
 
@@ -223,6 +229,7 @@ struct extent *extent_recover(struct tiers *tiers, const struct chunk_record *re
         }
         charge(store, segment, extent->stored);
         store->freeing += extent->stored;
+        note_unsynced(store, segment); /* a killed daemon may have written it and not synced */
         segment->end = (uint32_t)max_u64(segment->end, extent->offset + extent->stored);
     }
     if (!extent)
@@ -261,31 +268,50 @@ void disk_end_checkpoint(struct tiers *tiers)
     }
 }
 
+static int sync_folder(int folder)
+{
+    int parent = openat(folder, "..", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int error = fsync(folder) || (parent >= 0 && fsync(parent)) ? -errno : 0;
+    if (parent >= 0)
+        close(parent);
+    return error;
+}
+
 /* A second sync after a failed one proves nothing, so those extents are rewritten by an fsync. */
 static int sync_segment(struct tiers *tiers, struct segment *segment)
 {
     uint32_t end = segment->users ? segment->synced_end : segment->end;
+    bool is_new = !segment->synced_end;
     segment->users++;
     engine_unlock(tiers);
     int file = segment_open(segment, O_WRONLY);
     int error = file < 0 ? file : fdatasync(file) ? -errno : 0;
     if (file >= 0)
         close(file);
+    if (!error && is_new)
+        error = sync_folder(segment->disk->folder);
     engine_lock(tiers);
     segment->users--;
     schedule_reaping(tiers, segment);
     if (!error) {
         segment->synced_end = end;
     } else if (file == -EMFILE || file == -ENFILE || file == -ENOMEM) {
-        list_remove(&segment->unsynced);
-        list_append(&tiers->disk->unsynced, &segment->unsynced);
+        note_unsynced(tiers->disk, segment);
     } else {
         segment->doubtful_from = (uint32_t)min_u64(segment->doubtful_from, segment->synced_end);
+        tiers->disk->has_doubts = true;
         list_remove(&segment->appendable);
+        segment->disk->avoid_until = clock_now() + FAILED_DISK_REST;
         log_message(LOG_ERR, "cannot sync a segment in %s: %s", segment->disk->path,
                     strerror(-error));
     }
     return error;
+}
+
+static bool needs_sync(const struct segment *segment)
+{
+    return segment->disk && segment->extents.count && segment->end > segment->synced_end &&
+           segment->doubtful_from == NOT_DOUBTFUL;
 }
 
 int disk_sync(void *context)
@@ -301,24 +327,27 @@ int disk_sync(void *context)
     while (!list_empty(&pending)) {
         struct segment *segment = container_of(pending.next, struct segment, unsynced);
         list_remove(&segment->unsynced);
-        int result = segment->extents.count ? sync_segment(tiers, segment) : 0;
+        int result = needs_sync(segment) ? sync_segment(tiers, segment) : 0;
         error = error ? error : result;
-    }
-    for (struct disk *disk = store->disks; disk < store->disks + store->disk_count; disk++) {
-        if (!disk->unsynced || error)
-            continue;
-        disk->unsynced = false;
-        engine_unlock(tiers);
-        int parent = openat(disk->folder, "..", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-        if (fsync(disk->folder) || (parent >= 0 && fsync(parent)))
-            error = -errno;
-        if (parent >= 0)
-            close(parent);
-        engine_lock(tiers);
-        disk->unsynced |= error && disk->avoid_until <= clock_now();
     }
     engine_unlock(tiers);
     return error == -ENOENT ? -EIO : error;
+}
+
+int disk_list_doubts(struct disk_store *store, struct checkpoint *checkpoint)
+{
+    struct segment *segment;
+    if (!store->has_doubts)
+        return 0;
+    checkpoint->doubts = calloc(store->segments.count + 1, sizeof *checkpoint->doubts);
+    if (!checkpoint->doubts)
+        return -ENOMEM;
+    for (size_t at = 0; (segment = idmap_next(&store->segments, &at));)
+        if (segment->doubtful_from != NOT_DOUBTFUL)
+            checkpoint->doubts[checkpoint->doubt_count++] =
+                (struct doubt){segment->id, segment->doubtful_from};
+    store->has_doubts = checkpoint->doubt_count > 0;
+    return 0;
 }
 
 static int punch(int file, uint64_t offset, uint64_t length)

@@ -13,7 +13,6 @@ struct disk {
     char *path;
     int folder; /* -1 if it is missing */
     bool takes_writes;
-    bool unsynced;        /* it has new segments */
     atomic_bool buffered; /* O_DIRECT does not work here */
     uint64_t avoid_until; /* after a failure */
     struct link appendable;
@@ -43,6 +42,7 @@ struct disk_store {
     uint64_t freeing; /* of `used`: named by no buffer */
     uint64_t dead;    /* of `freeing`: by no durable record either */
     uint64_t reaped;  /* all that has ever left `dead` */
+    bool has_doubts;
 };
 
 /* disk_folders.c */
@@ -67,6 +67,8 @@ void extent_discard(struct tiers *tiers, struct extent *extent); /* one that was
 struct extent *extent_recover(struct tiers *tiers, const struct chunk_record *record, bool durable);
 void disk_count_durable_reference(void *tiers, uint64_t segment, uint32_t offset, int change);
 int disk_sync(void *tiers); /* this and the above take the lock */
+/* Fills in the checkpoint's doubts, which the caller frees. */
+int disk_list_doubts(struct disk_store *store, struct checkpoint *checkpoint);
 void disk_end_checkpoint(struct tiers *tiers);
 void disk_reap(struct tiers *tiers); /* drops the lock */
 void *disk_reap_worker(void *tiers);

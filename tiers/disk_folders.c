@@ -95,7 +95,6 @@ static int add_disk(struct tiers *tiers, const char *path, bool takes_writes,
             "disk folder %s is in use by a copy of this state directory; unmount that first", path);
     if (!error)
         error = for_each_name(disk->folder, enter_segment, store);
-    disk->unsynced = takes_writes;
     return error ? fail(failure, error, "cannot use disk folder %s: %s", path, strerror(-error))
                  : 0;
 }

@@ -270,8 +270,9 @@ static void on_create(fuse_req_t request, fuse_ino_t parent, const char *name, m
     }
     if ((error = handle_open(request, node, file, true))) {
         fs_lock(fs);
-        if (plan.name)
-            remove_name(fs, node_find(fs, parent), name, node);
+        /* If the name has to stay, only EEXIST makes the kernel forget that it was absent. */
+        if (plan.name && remove_name(fs, node_find(fs, parent), name, node) != 0)
+            error = -EEXIST;
         fs_unlock(fs);
         node_release(fs, node);
         fuse_reply_err(request, -error);

@@ -125,22 +125,23 @@ class Promises:
 
     def verify(self, power_lost=False):
         """Checks what is there now against what was promised, and carries on from it."""
-        found = {path.stat().st_ino: path for path in self.folder.iterdir()}
+        found = {(path.stat().st_ino, path.name) for path in self.folder.iterdir()}
         for file in self.files:
-            path = found.pop(file.inode, None)
-            name = path and path.name
+            # By both, since a new daemon may give a deleted file's number to another.
+            name = next((name for name in file.names if (file.inode, name) in found), None)
+            found.discard((file.inode, name))
             allowed = file.names if power_lost else file.names[-1 - file.name_in_doubt :]
             assert name in allowed, f"{self.folder.name}/{allowed} is now {name}"
             file.names.append(name)
-            if path:
+            if name:
                 self._verify_data(file, power_lost)
             if power_lost:
                 del file.names[:-1], file.states[:-1]
             file.name_in_doubt, file.state_before = False, None
         self.files = [file for file in self.files if any(file.names)]
-        for inode, path in found.items():
-            assert path.stat().st_size == 0, f"{path} came from nowhere"
-            self.files.append(File(inode, [None, path.name], [b""]))
+        for inode, name in found:
+            assert (self.folder / name).stat().st_size == 0, f"{name} came from nowhere"
+            self.files.append(File(inode, [None, name], [b""]))
 
     def _verify_data(self, file, power_lost):
         path = self.path(file)

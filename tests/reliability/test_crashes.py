@@ -50,7 +50,8 @@ def assert_no_leak_or_damage(mount, cli, *folders):
         (False, Site.COMMIT, 2),
         (False, Site.DISK_WRITE, 2),
         (False, Site.HOST_WRITE, 1),
-        (False, Site.HOST_FALLOCATE, 1),
+        (False, Site.HOST_FALLOCATE, 2),
+        (False, Site.HOST_PUNCH, 1),
     ],
     ids=lambda value: getattr(value, "name", {True: "power", False: "kill"}.get(value, "")),
 )
@@ -77,6 +78,20 @@ def test_a_crash_at_each_step(make_faulty_mount, cli, power_lost, site, stride):
         assert_empty(mount)
     assert nth > 1, "the work never made this call"
     assert_no_leak_or_damage(mount, cli, promises)
+
+
+def test_a_sync_covers_what_a_killed_daemon_spilled(make_faulty_mount):
+    mount, faults = make_faulty_mount(start=False)
+    faults.watch_writes()
+    promises = Promises(mount.start() / "work")
+    file = promises.create("file", POOL)
+    promises.move(file, "disk")
+    mount.kill()
+    mount.start()
+    promises.sync(file)
+    crash(mount, faults, power_lost=True)
+    mount.start()
+    promises.verify(power_lost=True)
 
 
 def work_at_random(promises, rng, names):
@@ -130,7 +145,7 @@ def live_view(promises, file, rng):
 
 
 def kill_during_recovery(mount, faults, rng):
-    site = rng.choice([Site.COMMIT, Site.HOST_FALLOCATE, Site.DISK_FALLOCATE, Site.SYNC, None])
+    site = rng.choice([Site.COMMIT, Site.HOST_PUNCH, Site.DISK_FALLOCATE, Site.SYNC, None])
     if site is None:
         mount.spawn()
         time.sleep(rng.random() * 0.02)

@@ -19,11 +19,20 @@ from tests.support.files import (
     sync,
 )
 
-STRIDES = {Site.ALLOCATE: 7, Site.COMMIT: 4, Site.HOST_WRITE: 2, Site.SYNC: 2}
+# tmpfs cannot fail to punch a hole.
+FAILING_SITES = [site for site in Site if site != Site.HOST_PUNCH]
+STRIDES = {
+    Site.ALLOCATE: 7,
+    Site.COMMIT: 4,
+    Site.DISK_READ: 2,
+    Site.DISK_WRITE: 2,
+    Site.HOST_WRITE: 2,
+    Site.SYNC: 2,
+}
 
 
 @pytest.mark.parametrize("lasting", [False, True], ids=["once", "lasting"])
-@pytest.mark.parametrize("site", list(Site), ids=lambda site: site.name.lower())
+@pytest.mark.parametrize("site", FAILING_SITES, ids=lambda site: site.name.lower())
 def test_a_fault_is_an_error_and_old_data_stays_whole(make_faulty_mount, site, lasting):
     mount, faults = make_faulty_mount("--wait", "2s", host_quota="16M", start=False)
     faults.watch_writes()
@@ -37,10 +46,15 @@ def test_a_fault_is_an_error_and_old_data_stays_whole(make_faulty_mount, site, l
                 script.perform(promises, *files)
             except OSError as error:
                 assert faults.fired(site), error
-                assert error.errno in (errno.EIO, errno.ENOMEM, errno.ENOSPC), error
+                # EEXIST is a create that failed, and then failed to take its name back.
+                assert error.errno in (errno.EIO, errno.ENOMEM, errno.EEXIST), error
         promises.verify()
         mount.verify()
         assert_ledger_covers_the_kernel(mount)
+        # A sync that succeeds after a failed one must be as good as any other.
+        for file in promises.live()[nth % 2 :: 2]:
+            with contextlib.suppress(OSError):
+                promises.sync(file)
         # What was recorded must be as right as what is in memory.
         mount.kill()
         if power_lost := site in (Site.SYNC, Site.DURABLE_COMMIT, Site.DISK_WRITE):

@@ -30,6 +30,7 @@ enum site {
     SYNC,
     HOST_WRITE,
     HOST_FALLOCATE,
+    HOST_PUNCH,
     COMMIT,
     DURABLE_COMMIT,
     SITE_COUNT,
@@ -50,6 +51,7 @@ struct rule {
 
 struct control {
     struct rule rules[SITE_COUNT];
+    _Atomic int64_t ticks; /* orders the journal's events, across restarts */
     char only_under[256];
 };
 
@@ -65,7 +67,6 @@ struct control {
 
 static struct control *control;
 static int journal = -1;
-static _Atomic int64_t clock_ticks;
 static struct {
     uintptr_t start, end;
 } failing_code[8];
@@ -201,7 +202,7 @@ EXPORT ssize_t pwritev(int fd, const struct iovec *parts, int count, off_t offse
     record("writing", 0, offset, size, path);
     ssize_t written = REAL(pwritev)(fd, parts, count, offset);
     if (written >= 0)
-        record("written", ++clock_ticks, offset, size, path);
+        record("written", ++control->ticks, offset, size, path);
     return written;
 }
 
@@ -226,7 +227,8 @@ EXPORT int fallocate(int fd, int mode, off_t offset, off_t size)
 {
     char path[PATH_MAX];
     path_of(fd, path);
-    if (strikes(site_of(path, DISK_FALLOCATE, HOST_FALLOCATE)))
+    enum site on_host = mode & FALLOC_FL_PUNCH_HOLE ? HOST_PUNCH : HOST_FALLOCATE;
+    if (strikes(site_of(path, DISK_FALLOCATE, on_host)))
         return -1;
     return REAL(fallocate)(fd, mode, offset, size);
 }
@@ -238,7 +240,7 @@ static int sync_with(int (*real_sync)(int), int fd)
     path_of(fd, path);
     if (selected(path) && strikes(SYNC))
         return -1;
-    int64_t tick = ++clock_ticks;
+    int64_t tick = control ? ++control->ticks : 0;
     DIR *folder = journal < 0 ? NULL : opendir(path);
     if (folder) {
         for (struct dirent *entry; (entry = readdir(folder));)

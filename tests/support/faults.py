@@ -21,8 +21,9 @@ class Site(enum.IntEnum):
     SYNC = 4
     HOST_WRITE = 5
     HOST_FALLOCATE = 6
-    COMMIT = 7
-    DURABLE_COMMIT = 8
+    HOST_PUNCH = 7
+    COMMIT = 8
+    DURABLE_COMMIT = 9
 
 
 class Action(enum.IntEnum):
@@ -41,7 +42,11 @@ class _Rule(ctypes.Structure):
 
 
 class _Control(ctypes.Structure):
-    _fields_ = (("rules", _Rule * len(Site)), ("only_under", ctypes.c_char * 256))
+    _fields_ = (
+        ("rules", _Rule * len(Site)),
+        ("ticks", ctypes.c_int64),
+        ("only_under", ctypes.c_char * 256),
+    )
 
 
 class Faults:
