@@ -13,6 +13,7 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
+#define MAX_REOPENS 100
 #define OWN_TASKS (UINT64_C(1) << 63)
 
 const char *path_or_mount(const char *path)
@@ -29,7 +30,14 @@ int buffer_session(const struct spillfs_buffer *buffer, struct session **out)
     return session_find(buffer->anchor, buffer->device, buffer->path, out);
 }
 
-static int check_node(struct spillfs_buffer *buffer, bool regular)
+static int ask_to_keep(const struct spillfs_buffer *buffer, struct session *session)
+{
+    struct call call;
+    return buffer_call(buffer, session, WIRE_KEEP, &(struct spillfs_options){0},
+                       (struct wire_range){0}, &call);
+}
+
+static int check_node(struct spillfs_buffer *buffer, bool regular, bool keep)
 {
     /* None of this can go stale, and asking the daemon would cost more than the view does. */
     struct statx file;
@@ -47,7 +55,11 @@ static int check_node(struct spillfs_buffer *buffer, bool regular)
         return client_fail_errno(-errno, "cannot open %s", buffer->path);
     struct session *session;
     int error = buffer_session(buffer, &session);
-    if (!error)
+    if (error)
+        return error;
+    if (keep && !(error = ask_to_keep(buffer, session)))
+        buffer->keeper = session;
+    else
         session_put(session);
     return error;
 }
@@ -56,10 +68,14 @@ static void buffer_free(struct spillfs_buffer *buffer)
 {
     if (buffer->anchor >= 0)
         close(buffer->anchor);
+    if (buffer->keeper) {
+        buffer_give_back(buffer, buffer->keeper, WIRE_DROP, &(struct spillfs_options){0}, 0);
+        session_put(buffer->keeper);
+    }
     free(buffer);
 }
 
-static int open_node(const char *path, const char *name, bool write, bool regular,
+static int open_once(const char *path, const char *name, unsigned access, bool regular,
                      struct spillfs_buffer **out)
 {
     size_t name_bytes = strlen(name) + 1;
@@ -67,11 +83,12 @@ static int open_node(const char *path, const char *name, bool write, bool regula
     if (!buffer)
         return client_fail_errno(-ENOMEM, "cannot open %s", name);
     buffer->references = 1;
-    buffer->writable = write;
+    buffer->keeper = NULL;
+    buffer->writable = access & SPILLFS_WRITE;
     memcpy(buffer->path, name, name_bytes);
     buffer->anchor = open(path, O_PATH | O_CLOEXEC);
     int error = buffer->anchor < 0 ? client_fail_errno(-errno, "cannot open %s", name)
-                                   : check_node(buffer, regular);
+                                   : check_node(buffer, regular, !(access & SPILLFS_BRIEF));
     if (error)
         buffer_free(buffer);
     else
@@ -79,16 +96,26 @@ static int open_node(const char *path, const char *name, bool write, bool regula
     return error;
 }
 
-int buffer_open_node(const char *path, struct spillfs_buffer **out)
+/* A rename may replace the file between finding it and keeping it. */
+static int open_node(const char *path, const char *name, unsigned access, bool regular,
+                     struct spillfs_buffer **out)
 {
-    return open_node(path, path, false, false, out);
+    int error = -ESTALE;
+    for (int tries = 0; error == -ESTALE && tries < MAX_REOPENS; tries++)
+        error = open_once(path, name, access, regular, out);
+    return error;
+}
+
+int buffer_open_node(const char *path, unsigned access, struct spillfs_buffer **out)
+{
+    return open_node(path, path, access, false, out);
 }
 
 int spillfs_open(const char *path, unsigned access, struct spillfs_buffer **out)
 {
-    if (!path || !out || access > SPILLFS_WRITE)
+    if (!path || !out || access & ~(SPILLFS_WRITE | SPILLFS_BRIEF))
         return client_fail(-EINVAL, "spillfs_open needs a path, and SPILLFS_READ or SPILLFS_WRITE");
-    return open_node(path, path, access == SPILLFS_WRITE, true, out);
+    return open_node(path, path, access, true, out);
 }
 
 void spillfs_close(struct spillfs_buffer *buffer)
@@ -133,7 +160,7 @@ int spillfs_create_temporary(const char *directory, uint64_t size, struct spillf
     int fd = open_scratch(directory, size);
     if (fd < 0)
         return client_fail_errno(fd, "cannot create %s", name);
-    int error = open_node(fd_path(fd).text, name, true, true, out);
+    int error = open_node(fd_path(fd).text, name, SPILLFS_WRITE, true, out);
     close(fd);
     return error;
 }
@@ -216,8 +243,9 @@ void write_header(struct wire_request *request, enum wire_op op,
                                      .timeout_ms = options->timeout_ms};
 }
 
-int buffer_call(const struct spillfs_buffer *buffer, struct session *session, enum wire_op op,
-                const struct spillfs_options *options, struct wire_range range, struct call *call)
+static void exchange(const struct spillfs_buffer *buffer, struct session *session, enum wire_op op,
+                     const struct spillfs_options *options, struct wire_range range,
+                     struct call *call)
 {
     union {
         struct wire_request request;
@@ -227,15 +255,28 @@ int buffer_call(const struct spillfs_buffer *buffer, struct session *session, en
     range.id = buffer->inode;
     message.request.ranges[0] = range;
     *call = (struct call){0};
+    call_start(call, session, &message.request);
+    call_await(call, -1);
+}
+
+int buffer_call(const struct spillfs_buffer *buffer, struct session *session, enum wire_op op,
+                const struct spillfs_options *options, struct wire_range range, struct call *call)
+{
     for (int proofs = 0;; proofs++) {
-        call_start(call, session, &message.request);
-        call_await(call, -1);
+        exchange(buffer, session, op, options, range, call);
         if (call->cause != CAUSE_UNPROVEN || proofs == MAX_PROOF_ROUNDS)
             return call->status ? call_explain(call, buffer->path, options->tier) : 0;
         int error = buffer_prove(buffer, session, false);
         if (error)
             return error;
     }
+}
+
+void buffer_give_back(const struct spillfs_buffer *buffer, struct session *session, enum wire_op op,
+                      const struct spillfs_options *options, uint64_t bytes)
+{
+    struct call call;
+    exchange(buffer, session, op, options, (struct wire_range){.length = bytes}, &call);
 }
 
 static int ask(const struct spillfs_buffer *buffer, enum wire_op op, enum spillfs_tier tier,
@@ -256,7 +297,8 @@ int spillfs_budget(const char *path, enum spillfs_tier tier, uint64_t *bytes)
 {
     struct spillfs_buffer *node;
     struct call call;
-    int error = (path = path_or_mount(path)) ? buffer_open_node(path, &node) : -EINVAL;
+    int error =
+        (path = path_or_mount(path)) ? buffer_open_node(path, SPILLFS_BRIEF, &node) : -EINVAL;
     if (error)
         return error;
     error = ask(node, WIRE_BUDGET, tier, (struct wire_range){0}, &call);

@@ -3,8 +3,8 @@
 int charges_open(struct charges *charges, const char *path, const struct spillfs_options *options)
 {
     *charges = (struct charges){.options = *options};
-    int error =
-        buffer_open_node(path, &charges->node) ?: buffer_session(charges->node, &charges->session);
+    int error = buffer_open_node(path, SPILLFS_READ, &charges->node)
+                    ?: buffer_session(charges->node, &charges->session);
     if (error)
         charges_close(charges);
     return error;
@@ -36,9 +36,10 @@ int charges_add(const struct charges *charges, enum spillfs_tier tier, uint64_t 
 
 void charges_remove(const struct charges *charges, enum spillfs_tier tier, uint64_t bytes)
 {
-    struct call call;
+    struct spillfs_options options = charges->options;
+    options.tier = tier;
     if (bytes)
-        ask(charges, WIRE_UNCHARGE, tier, bytes, &call);
+        buffer_give_back(charges->node, charges->session, WIRE_UNCHARGE, &options, bytes);
 }
 
 int charges_budget(const struct charges *charges, enum spillfs_tier tier, uint64_t *bytes)

@@ -21,6 +21,7 @@
 
 #define WIRE_MAX_PIECES 192
 #define WIRE_MAX_VIEWS 16384  /* held by one client */
+#define WIRE_MAX_KEPT 65536   /* nodes kept by one client */
 #define WIRE_MAX_PENDING 256  /* requests of one client that wait or load at once */
 #define WIRE_MAX_CLIENTS 1024 /* of one user */
 
@@ -39,6 +40,8 @@ enum wire_op {
     WIRE_UNCHARGE,
     WIRE_BUDGET, /* of the account of the node `id` */
     WIRE_CANCEL, /* no ranges and no reply; the request with this tag answers soon */
+    WIRE_KEEP,   /* the node `id` outlives its name, as under an open descriptor */
+    WIRE_DROP,
     WIRE_OP_END,
 };
 

@@ -46,6 +46,9 @@ struct spillfs_buffer;
 #define SPILLFS_READ 0U
 #define SPILLFS_WRITE 1U /* and read */
 
+/* For spillfs_open: quicker, but once the file is removed, requests for it fail with -ESTALE. */
+#define SPILLFS_BRIEF 2U
+
 /* Makes a file of zeros, which takes no memory yet. -EEXIST rather than replace one. */
 SPILLFS_API int spillfs_create(const char *path, uint64_t size);
 

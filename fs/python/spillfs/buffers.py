@@ -10,6 +10,8 @@ from . import _abi
 from ._abi import Tier
 from ._native import StrPath, check, encode_path
 
+_BRIEF = 2
+
 
 class Handle:
     """Owns a spillfs_buffer, so that it outlives any call that is using it."""
@@ -23,9 +25,9 @@ class Handle:
         close(self.pointer)  # type: ignore[operator]
 
 
-def _open(path: StrPath, write: bool) -> Handle:
+def _open(path: StrPath, access: int) -> Handle:
     handle = Handle()
-    check(_abi.open_buffer(encode_path(path), write, handle.pointer))
+    check(_abi.open_buffer(encode_path(path), access, handle.pointer))
     return handle
 
 
@@ -33,7 +35,7 @@ class Buffer:
     """An open file on a mount. It follows renames, and saves a look-up for each view."""
 
     def __init__(self, path: StrPath, write: bool = False) -> None:
-        self._handle: Handle | None = _open(path, write)
+        self._handle: Handle | None = _open(path, bool(write))
 
     @classmethod
     def temporary(cls, size: int, directory: StrPath | None = None) -> Buffer:
@@ -77,7 +79,7 @@ Target: TypeAlias = "StrPath | Buffer | Range | tuple[StrPath | Buffer, int, int
 
 def handle_of(buffer: StrPath | Buffer, write: bool) -> Handle:
     if not isinstance(buffer, Buffer):
-        return _open(buffer, write)
+        return _open(buffer, write | _BRIEF)
     handle = buffer._handle
     if handle is None:
         raise ValueError("the buffer has been closed")
@@ -102,16 +104,21 @@ def create(path: StrPath, size: int) -> None:
 
 def prefetch(*targets: Target, tier: Tier = "host") -> None:
     """Starts to bring buffers or ranges into a tier, if there is room, and returns at once."""
+    tier_code = _abi.tier_code(tier)
     for target in targets:
         handle, native = resolve(target, False)
-        check(_abi.prefetch(ctypes.byref(native), _abi.tier_code(tier)))
-        del handle
+        code = _abi.prefetch(ctypes.byref(native), tier_code)
+        del handle  # a traceback that kept it would keep the mount busy
+        check(code)
 
 
 def set_priority(buffer: StrPath | Buffer, priority: int) -> None:
     """The buffer of lowest priority spills first."""
+    number = _abi.signed("priority", priority)
     handle = handle_of(buffer, False)
-    check(_abi.set_priority(handle.pointer, _abi.signed("priority", priority)))
+    code = _abi.set_priority(handle.pointer, number)
+    del handle
+    check(code)
 
 
 def budget(path: StrPath | None = None, tier: Tier = "host") -> int:

@@ -13,7 +13,9 @@ from ._native import check
 from .buffers import SINGLE_TARGETS, Target, resolve
 from .errors import Retry, SplitAndRetry
 
-_SIGNAL_CHECK_MS = 100
+_SLICE_MS = 100
+_PENDING = -errno.EINPROGRESS
+_MOST_REOPENS = 100
 _DL_CPU, _DL_CUDA = 1, 2
 
 if TYPE_CHECKING:
@@ -154,6 +156,21 @@ def _targets(given: Target | Iterable[Target]) -> Iterable[Any]:
     return given
 
 
+def _request(targets: list[tuple[Target, bool]], options: _abi.Options, handles: object) -> int:
+    """Waits in slices, so that signal handlers run."""
+    request = ctypes.c_void_p()
+    asked = [resolve(target, write) for target, write in targets]
+    try:
+        ranges = (_abi.Range * len(asked))(*[native for _, native in asked])
+        code: int = _abi.request_start(ranges, len(asked), ctypes.byref(options), request)
+        while request and (code := _abi.request_wait(request, _SLICE_MS, handles)) == _PENDING:
+            pass
+        return code
+    finally:
+        asked.clear()  # a traceback that kept the files would keep the mount busy
+        _abi.request_free(request)
+
+
 def acquire(
     *,
     write: Target | Iterable[Target] = (),
@@ -176,25 +193,19 @@ def acquire(
     """
     options = _abi.options(tier, timeout, priority, task)
     after = _abi.stream_handle(stream)
-    asked = [resolve(target, True) for target in _targets(write)]
-    writers = len(asked)
-    if not isinstance(read, tuple) or read:
-        asked += [resolve(target, False) for target in _targets(read)]
-    count = len(asked)
-    ranges = (_abi.Range * count)(*[native for _, native in asked])
-    handles = (ctypes.c_void_p * count)()
-    request = ctypes.c_void_p()
+    targets = [(target, True) for target in _targets(write)]
+    targets += [(target, False) for target in _targets(read)]
+    handles = (ctypes.c_void_p * len(targets))()
     views: list[View] = []
     try:
-        code = (
-            _abi.request_start(ranges, count, ctypes.byref(options), request) or -errno.EINPROGRESS
-        )
-        while code == -errno.EINPROGRESS:
-            code = _abi.request_wait(request, _SIGNAL_CHECK_MS, handles)
+        # A rename may replace a file between finding it and locking it.
+        for _ in range(_MOST_REOPENS):
+            if (code := _request(targets, options, handles)) != -errno.ESTALE:
+                break
         check(code)
-        for index in range(count):
+        for index, (_, writable) in enumerate(targets):
             view = View.__new__(View)
-            view.tier, view.writable, view._stream = tier, index < writers, after
+            view.tier, view.writable, view._stream = tier, writable, after
             view._handle, handles[index] = handles[index] or 0, None
             views.append(view)
         return Views(views)
@@ -203,8 +214,6 @@ def acquire(
             _abi.release(handle, None)
         _end(tuple(views), None)
         raise
-    finally:
-        _abi.request_free(request)
 
 
 def with_retry(count: int, work: Callable[[int, int], object]) -> None:
