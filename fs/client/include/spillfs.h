@@ -223,14 +223,9 @@ SPILLFS_API void *spillfs_workspace_object(const struct spillfs_workspace *works
 }
 #endif
 
-#if __has_include("spillfs/agg.h")
 #include "spillfs/agg.h"
-#endif
-#if __has_include("spillfs/lore.h")
+#include "spillfs/agg_files.h"
 #include "spillfs/lore.h"
-#endif
-#if __has_include("spillfs/qr.h")
 #include "spillfs/qr.h"
-#endif
 
 #endif

@@ -142,8 +142,8 @@ bool kept_drop(struct client *client, uint64_t inode);
 void kept_free(struct client *client);
 
 /* holds.c. With the lock, unless noted. */
-struct task *task_enter(struct client *client, uint64_t id); /* NULL without memory */
-void task_leave(struct task *task);
+struct task *client_task_enter(struct client *client, uint64_t id); /* NULL without memory */
+void client_task_leave(struct task *task);
 bool holds_conflict(const struct hold *a, const struct hold *b);
 /* The granted holds on a file, or NULL. */
 struct link *holds_on_file(struct broker *broker, uint64_t inode);

@@ -6,7 +6,7 @@
 #include <limits.h>
 #include <stdlib.h>
 
-struct task *task_enter(struct client *client, uint64_t id)
+struct task *client_task_enter(struct client *client, uint64_t id)
 {
     struct task *task = idmap_find(&client->tasks, id);
     if (!task) {
@@ -32,7 +32,7 @@ static void forget_if_idle(struct task *task)
     free(task);
 }
 
-void task_leave(struct task *task)
+void client_task_leave(struct task *task)
 {
     task->requests--;
     forget_if_idle(task);

@@ -152,11 +152,11 @@ static int arbitrate(struct request *request, const struct wire_request *message
     if (promised > WIRE_MAX_VIEWS) {
         request->cause = CAUSE_VIEW_LIMIT;
         error = -EMFILE;
-    } else if ((request->task = task_enter(client, message->task))) {
+    } else if ((request->task = client_task_enter(client, message->task))) {
         error = arbiter_decide(request);
         if (!error && request->is_charge)
             settle_charge(request);
-        task_leave(request->task);
+        client_task_leave(request->task);
         request->task = NULL;
     }
     pthread_mutex_unlock(&client->broker->lock);
