@@ -199,7 +199,8 @@ static void draw_flow(struct canvas *canvas, const struct flow *flow, const stru
     if (before->status && total >= flow_total(flow, before)) /* a remount resets the counters */
         rate = format_size((uint64_t)((double)(total - flow_total(flow, before)) /
                                       (now->seconds - before->seconds)));
-    line(canvas, NULL, "%-8s %10s/s %10s in all", flow->name, rate.text, format_size(total).text);
+    line(canvas, NULL, "%-8s %10s/s %10s%s", flow->name, rate.text, format_size(total).text,
+         canvas->wide ? " in all" : "");
 }
 
 static void draw_compression(struct canvas *canvas, const json_t *status)
@@ -208,8 +209,8 @@ static void draw_compression(struct canvas *canvas, const json_t *status)
     uint64_t stored = status_count(disk, "used") - status_count(disk, "freeing");
     uint64_t logical = status_count(disk, "logical");
     if (stored && logical)
-        line(canvas, NULL, "compression %.2f:1, %s in %s", (double)logical / (double)stored,
-             format_size(logical).text, format_size(stored).text);
+        line(canvas, NULL, canvas->wide ? "compression %.2f:1, %s in %s" : "compression %.2f:1",
+             (double)logical / (double)stored, format_size(logical).text, format_size(stored).text);
 }
 
 static void draw_errors(struct canvas *canvas, const json_t *status)

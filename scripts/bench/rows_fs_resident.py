@@ -38,8 +38,10 @@ def reads(bench: Bench) -> None:
 
 
 def write_and_remove(data: BinaryIO, block: int, size: int, folder: Path) -> float:
-    seconds = drive(data, "write", folder / "file", block, size // block)
-    (folder / "file").unlink()
+    """Times the second of two files: a virtual machine is slow to touch memory that lay free."""
+    for each in MIB, block:
+        seconds = drive(data, "write", folder / "file", each, size // each)
+        (folder / "file").unlink()
     return seconds
 
 
