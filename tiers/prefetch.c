@@ -70,6 +70,7 @@ void *prefetch_worker(void *context)
             continue;
         }
         struct prefetch *job = container_of(tiers->prefetches.next, struct prefetch, link);
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a job is unlinked before it is freed */
         struct buffer *buffer = job->buffer;
         uint32_t index = job->next++;
         bool by_scan = job->by_scan;

@@ -10,6 +10,7 @@
 #define MISSES_TO_UNSPILL 4
 #define MISS_MEMORY_TICKS 8
 #define MAX_READ_AHEAD 16
+#define CROWDED_BYTES (8 * CHUNK_BYTES)
 
 /* The part of a read that lies in one chunk. */
 struct piece {
@@ -17,6 +18,7 @@ struct piece {
     char *into;
     struct read_target *lender; /* set if this is the whole read, and it may be lent */
     bool continues;             /* it starts where the reader's last one ended */
+    struct read_cursor *cursor;
 };
 
 static int copy_resident(struct chunk *chunk, const struct piece *piece)
@@ -81,9 +83,16 @@ static bool worth_unspilling(struct chunk *chunk, const struct piece *piece)
     chunk->touched_at = now;
     if (!chunk->extent)
         return false;
+    struct read_cursor *cursor = piece->cursor;
+    bool calm = ledger_is_calm(buffer->account, chunk_cost(buffer, chunk->index));
+    bool was_evicted =
+        piece->from && cursor->run - (piece->to - piece->from) >= piece->from && chunk->misses == 1;
+    if (was_evicted && cursor->next > cursor->crowded_until)
+        cursor->crowded_until = cursor->next + CROWDED_BYTES;
+    if (calm || cursor->next <= cursor->crowded_until)
+        return calm;
     return (piece->from == 0 && (piece->continues || piece->index == 0)) ||
-           piece->to - piece->from >= CHUNK_BYTES / 4 || chunk->misses >= MISSES_TO_UNSPILL ||
-           ledger_is_calm(buffer->account, chunk_cost(buffer, chunk->index));
+           piece->to - piece->from >= CHUNK_BYTES / 4 || chunk->misses >= MISSES_TO_UNSPILL;
 }
 
 static int read_held(struct chunk *chunk, const struct piece *piece)
@@ -140,7 +149,8 @@ static void read_ahead(struct buffer *buffer, struct read_cursor *cursor, size_t
     for (struct account *account = buffer->account; account; account = account->parent)
         room = min_u64(room, ledger_usable(account));
     /* Many slow readers in a small tier would evict each other's read-ahead before using it. */
-    if (cursor->run < LEND_BYTES || (length < FRAME_BYTES / 4 && room < 128 * CHUNK_BYTES))
+    if (cursor->run < LEND_BYTES || cursor->next <= cursor->crowded_until ||
+        (length < FRAME_BYTES / 4 && room < 128 * CHUNK_BYTES))
         return;
     uint64_t window =
         min_u64(min_u64(cursor->run / CHUNK_BYTES * 2 + 1, room / 5 / CHUNK_BYTES), MAX_READ_AHEAD);
@@ -178,7 +188,8 @@ ssize_t buffer_read_locked(struct buffer *buffer, uint64_t offset, size_t length
                               to,
                               (char *)target->into + done,
                               target->lend && to - from == length ? target : NULL,
-                              continues};
+                              continues,
+                              cursor};
         int error = read_piece(buffer, &piece, wait);
         wait_progress(buffer->tiers, wait);
         /* No short count: the kernel would take it for the end of the file. */

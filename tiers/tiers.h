@@ -189,6 +189,7 @@ void buffer_info(struct buffer *buffer, struct buffer_info *info);
 /* What one reader did last, to tell a scan from random reads. Start from {0}. */
 struct read_cursor {
     uint64_t next, run;
+    uint64_t crowded_until; /* up to here it reads around the host tier, which has no room for it */
     uint32_t prefetched;
 };
 

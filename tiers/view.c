@@ -255,7 +255,8 @@ static uint64_t probe(struct tiers *tiers, const struct buffer *only, uint64_t n
     uint64_t next = UINT64_MAX;
     for (struct link *at = tiers->lingering.next; at != &tiers->lingering;) {
         struct view *view = container_of(at, struct view, link);
-        at = at->next;
+        at = at->next; /* NOLINT(clang-analyzer-unix.Malloc): a view is unlinked before it is freed
+                        */
         /* While the buffer is claimed, a resize may be in the middle of its whole view. */
         bool due = (!only || view->buffer == only) && view->probe_at <= now;
         if (due && !(view->whole && view->buffer->claimed) && !is_mapped(view)) {

@@ -99,7 +99,7 @@ static int set(struct mount_options *options, const struct option *flag, const c
 {
     static const char *const compressions[] = {"auto", "always", "never"};
     struct tiers_config *tiers = &options->config.tiers;
-    if (!*value)
+    if (!value || !*value)
         return cli_usage("--%s needs a value; see 'spillfs mount --help'", flag->name);
     switch (flag->val) {
     case HOST_DIR:
@@ -190,7 +190,7 @@ static int set_by_name(struct mount_options *options, char *word)
         *at = '-';
     for (const struct option *flag = flags; flag->has_arg; flag++)
         if (strcmp(flag->name, name) == 0)
-            return set(options, flag, value ? value + 1 : "");
+            return set(options, flag, value ? value + 1 : NULL);
     return cli_usage("unknown option '%s' after -o; see 'spillfs mount --help'", word);
 }
 

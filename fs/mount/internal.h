@@ -24,7 +24,8 @@ struct sharing {
     unsigned library_readers, library_writers;
     unsigned users; /* all of the above, and opens on their way */
     int backing_id;
-    bool opening; /* one open at a time chooses between stream and view */
+    bool opening;     /* one open at a time chooses between stream and view */
+    bool awaits_pins; /* that open does, rather than I/O */
     bool refused_a_view;
 };
 

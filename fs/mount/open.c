@@ -113,6 +113,8 @@ static uint64_t blocked_until(const struct opening *opening)
     const struct sharing *sharing = opening->sharing;
     const struct node *node = sharing->node;
     bool writes = opening->handle->access != O_RDONLY;
+    if (sharing->opening && !sharing->awaits_pins)
+        return opening->started + opening->fs->config.tiers.wait;
     if (sharing->opening || sharing->library_writers || (writes && sharing->library_readers))
         return opening->deadline;
     if (opening->fs->passthrough && node->record.access == ACCESS_VIEW && sharing->streams)
@@ -162,7 +164,9 @@ static int pin(struct opening *opening)
         if (error == -EAGAIN || error == -EBUSY) {
             fs_lock(fs);
             opening->wait->patient = clock_now() < opening->started + RELEASE_GRACE;
+            opening->sharing->awaits_pins = true;
             error = fs_wait(fs, opening->wait, opening->deadline);
+            opening->sharing->awaits_pins = false;
             opening->wait->patient = true;
             fs_unlock(fs);
             error = error ? error : -EAGAIN;
@@ -281,6 +285,8 @@ void handles_close_all(struct fs *fs)
     struct sharing *sharing;
     list_for_each_safe (sharing, &fs->shared_nodes, link) {
         for (unsigned left = sharing->streams + sharing->passthroughs; left; left--)
+            /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a handle is unlinked before it is freed
+             */
             handle_close(fs, container_of(sharing->handles.next, struct handle, link));
     }
 }
