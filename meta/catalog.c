@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -54,8 +55,7 @@ static int open_table(MDB_env *env, MDB_dbi *table)
     return result;
 }
 
-static int open_env(struct catalog *catalog, const char *path, unsigned flags, size_t size,
-                    MDB_env **env)
+static int open_env(const char *path, unsigned flags, size_t size, MDB_env **env, MDB_dbi *table)
 {
     int descriptor, result = mdb_env_create(env);
     if (result)
@@ -64,7 +64,7 @@ static int open_env(struct catalog *catalog, const char *path, unsigned flags, s
     if (!result)
         result = mdb_env_open(*env, path, flags | MDB_NOSUBDIR | MDB_NOLOCK | MDB_NOTLS, 0600);
     if (!result)
-        result = open_table(*env, &catalog->table);
+        result = open_table(*env, table);
     if (result) {
         mdb_env_close(*env);
         *env = NULL;
@@ -84,7 +84,7 @@ static size_t file_size(const char *path)
 static int open_live(struct catalog *catalog, const char *path, size_t size)
 {
     MDB_txn *txn;
-    int error = open_env(catalog, path, MDB_NOSYNC | MDB_WRITEMAP, size, &catalog->live);
+    int error = open_env(path, MDB_NOSYNC | MDB_WRITEMAP, size, &catalog->live, &catalog->table);
     if (!error)
         error = catalog_grow(catalog, size);
     if (!error)
@@ -125,15 +125,27 @@ static bool header_is_plausible(const char *path)
 static int open_durable(struct catalog *catalog, bool copy, bool salvage)
 {
     const char *path = catalog->durable_path;
-    int error =
-        header_is_plausible(path)
-            ? open_env(catalog, path, 0, file_size(path) + FIRST_LIVE_SIZE, &catalog->durable)
-            : -EUCLEAN;
+    int error = header_is_plausible(path) ? open_env(path, 0, file_size(path) + FIRST_LIVE_SIZE,
+                                                     &catalog->durable, &catalog->table)
+                                          : -EUCLEAN;
     if (error == -ENOMEM && salvage)
         error = -EUCLEAN;
     if (!error)
         return catalog_read_durable(catalog, copy, salvage);
     return error == -EUCLEAN && salvage ? 0 : error;
+}
+
+/* LMDB keeps the pages of its largest transaction until the environment is closed. */
+void catalog_release_memory(struct catalog *catalog)
+{
+    const char *path = catalog->durable_path;
+    MDB_env *fresh;
+    MDB_dbi table;
+    if (open_env(path, 0, file_size(path) + FIRST_LIVE_SIZE, &fresh, &table) == 0) {
+        mdb_env_close(catalog->durable);
+        catalog->durable = fresh;
+    }
+    malloc_trim(0);
 }
 
 static int start_replacement(struct catalog *catalog)
@@ -146,7 +158,8 @@ static int start_replacement(struct catalog *catalog)
         return -ENOMEM;
     }
     unlink(catalog->replacement_path);
-    return open_env(catalog, catalog->replacement_path, 0, FIRST_LIVE_SIZE, &catalog->durable);
+    return open_env(catalog->replacement_path, 0, FIRST_LIVE_SIZE, &catalog->durable,
+                    &catalog->table);
 }
 
 int catalog_open(const char *live_path, const char *durable_path, enum catalog_source source,

@@ -10,6 +10,7 @@
 
 /* Even deleting takes fresh pages, so some are kept allocated for when the disk is full. */
 #define SPARE_DISK_BYTES (256 << 10)
+#define MANY_RECORDS 500
 
 struct reference {
     uint64_t segment;
@@ -27,7 +28,7 @@ struct copy {
     struct changes postponed;
     struct reference *references;
     size_t reference_count, reference_capacity;
-    bool changed;
+    size_t changed; /* records */
 };
 
 static int note_reference(struct copy *copy, const MDB_val *key, const MDB_val *value, int change)
@@ -35,7 +36,7 @@ static int note_reference(struct copy *copy, const MDB_val *key, const MDB_val *
     struct chunk_record chunk;
     copy->seal.records += (uint64_t)(int64_t)change;
     copy->seal.checksum_sum += (uint64_t)((int64_t)stored_checksum(value) * change);
-    copy->changed = true;
+    copy->changed++;
     if (key_kind(key) != RECORD_CHUNK)
         return 0;
     memcpy(&chunk, value->mv_data, offsetof(struct chunk_record, frames));
@@ -321,6 +322,8 @@ int catalog_checkpoint(struct catalog *catalog, const struct checkpoint *checkpo
         error = install_replacement(catalog);
     free(copy.postponed.bytes);
     free(copy.references);
+    if (!error && copy.changed >= MANY_RECORDS)
+        catalog_release_memory(catalog);
     return error;
 }
 

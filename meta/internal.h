@@ -98,6 +98,7 @@ int record_put(MDB_txn *txn, MDB_dbi table, MDB_val *key, const void *payload, s
 /* catalog.c */
 int catalog_error(int lmdb_result);
 int catalog_grow(struct catalog *catalog, size_t size);
+void catalog_release_memory(struct catalog *catalog); /* between checkpoints */
 size_t env_used_bytes(MDB_env *env);
 
 /* changes.c */

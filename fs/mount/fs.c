@@ -3,6 +3,7 @@
 #include "fs/mount/mount.h"
 
 #include <errno.h>
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -87,6 +88,8 @@ int fs_open(const struct fs_config *config, struct fs **out, struct failure *fai
     struct fs *fs = calloc(1, sizeof *fs);
     if (!fs)
         return fail(failure, -ENOMEM, "out of memory");
+    /* Left to adapt, glibc would keep tens of megabytes that a checkpoint needed once. */
+    mallopt(M_MMAP_THRESHOLD, 512 << 10);
     pthread_mutex_init(&fs->lock, NULL);
     pthread_cond_init(&fs->changed, NULL);
     list_init(&fs->shared_nodes);

@@ -6,6 +6,7 @@ import errno
 import itertools
 import os
 import random
+import threading
 import time
 
 import pytest
@@ -94,7 +95,7 @@ def test_a_sync_covers_what_a_killed_daemon_spilled(make_faulty_mount):
     promises.verify(power_lost=True)
 
 
-def work_at_random(promises, rng, names):
+def work_at_random(promises, rng, names, killed):
     """Until the daemon dies."""
     try:
         while True:
@@ -122,7 +123,8 @@ def work_at_random(promises, rng, names):
             if len(file.states) > 40 and file.names[-1]:
                 promises.sync(file)
     except OSError as error:
-        assert error.errno in DAEMON_GONE, error
+        # The kernel gives EIO for a request that the daemon was reading when it died.
+        assert killed.is_set() and error.errno in (*DAEMON_GONE, errno.EIO), error
 
 
 @contextlib.contextmanager
@@ -135,10 +137,7 @@ def live_view(promises, file, rng):
         file.states.append(spliced(file.data, offset, piece))
 
     await_unpinned(promises.path(file))
-    with (
-        contextlib.suppress(ConnectionError, OSError),
-        spillfs.acquire(write=[promises.path(file)], timeout=60) as views,
-    ):
+    with spillfs.acquire(write=[promises.path(file)], timeout=60) as views:
         store()
         yield
         store()
@@ -176,12 +175,14 @@ def test_crashes_under_load(make_faulty_mount, cli, power_lost, crashes):
         with contextlib.ExitStack() as stack:
             if not power_lost and remaining % 3 == 0:
                 stack.enter_context(live_view(viewed, viewed_file, rng))
+            killed = threading.Event()
             with concurrent.futures.ThreadPoolExecutor() as pool:
                 workers = [
-                    pool.submit(work_at_random, folder, random.Random(rng.random()), names)
+                    pool.submit(work_at_random, folder, random.Random(rng.random()), names, killed)
                     for folder in folders
                 ]
                 time.sleep(rng.random() * 0.08)
+                killed.set()
                 crash(mount, faults, power_lost)
                 remaining -= 1
             for worker in workers:

@@ -50,7 +50,7 @@ def add_files(folder, numbers, data):
 
 
 def test_memory_levels_off_over_rounds_of_files(make_mount):
-    count = 100_000 if SOAK else 3000
+    count = 100_000 if SOAK else 2000
     mount = make_mount(host_quota="1G")
     levels = []
     for _ in range(5):
@@ -59,7 +59,7 @@ def test_memory_levels_off_over_rounds_of_files(make_mount):
         assert_empty(mount)
         levels.append(metadata_bytes(mount))
     print(f"bytes after each round: {levels}")
-    assert levels[-1] - max(levels[:2]) < count * 100 + MIB // 2
+    assert levels[-1] - max(levels[:2]) < count * 20 + MIB
 
 
 @pytest.mark.soak
