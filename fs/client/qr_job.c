@@ -14,6 +14,7 @@
 
 /* Starting CUDA and its libraries takes as long as a few cores take for this much. */
 #define FLOPS_WORTH_A_GPU 1e11
+#define MOST_RESTARTS 40
 
 _Static_assert(SPILLFS_QR_MAX_STREAMS == QR_MAX_STREAMS, "the engine has a worker per stream");
 
@@ -208,7 +209,6 @@ static void report_plan(struct qr_job *job, const struct qr_setup *setup)
     report->tile = plan->tiling.tile;
     report->inner_block = plan->tiling.inner;
     report->block_rows = plan->tiling.block_rows;
-    report->memory = setup->memory[setup->gpu ? OP_DEVICE : OP_HOST];
     lore_set_device(job->task, setup->gpu ? "gpu" : "cpu");
     describe_tiling(job, &plan->tiling);
 }
@@ -255,20 +255,27 @@ static int attempt(struct qr_job *job, const struct qr_operation *operation, voi
     return err;
 }
 
-/* Where other tasks hold the room, it lets go of everything and starts again with half. */
+/*
+ * Where other tasks hold the room, it lets go of everything and starts again with half, or with the
+ * least that will do. A timeout may have other causes, and so earns only one more attempt.
+ */
 static int run_on(struct qr_job *job, const struct qr_operation *operation, void *context,
                   struct qr_setup setup)
 {
+    uint64_t least = 0;
+    bool timed_out = false;
+    job->report.memory = setup.memory[setup.gpu ? OP_DEVICE : OP_HOST];
     int err = attempt(job, operation, context, &setup);
-    while (err == OP_RETRY || err == OP_SPLIT_AND_RETRY) {
-        setup.memory[OP_HOST] /= 2;
-        setup.memory[OP_DEVICE] /= 2;
+    for (int round = 0; round < MOST_RESTARTS; round++) {
+        if (round && job->report.memory_needed)
+            least = job->report.memory_needed;
+        else if (err == -ETIMEDOUT && !timed_out)
+            timed_out = true;
+        else if (err != OP_RETRY && err != OP_SPLIT_AND_RETRY)
+            break;
+        for (enum op_tier tier = OP_HOST; tier <= OP_DEVICE; tier++)
+            setup.memory[tier] = qr_max(setup.memory[tier] / 2, least);
         err = attempt(job, operation, context, &setup);
-        if (job->report.memory_needed)
-            return client_fail(OP_RETRY,
-                               "other tasks hold the mount's memory, of which %s would do; try "
-                               "again later, or raise its quota",
-                               exact_size(job->report.memory_needed).text);
     }
     return err;
 }

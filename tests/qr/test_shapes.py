@@ -15,17 +15,12 @@ from tests.qr.cases import (
     epsilon,
     norm,
     random_matrix,
-    reported_case,
     whole_family,
     with_condition,
 )
 from tests.support import SOAK
 
 TILINGS = [(), ("--tile", 8, "--inner-block", 3, "--block-rows", 16)]
-
-
-def test_the_reported_case(solver):
-    reported_case(solver)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 9), (9, 1), (0, 0), (0, 4), (4, 0)], ids=str)

@@ -73,6 +73,17 @@ def test_a_matrix_beyond_the_device_memory_stays_inside_it(solver, device):
     assert device.control.peak_allocated < a.nbytes
 
 
+def test_device_workspaces_are_charged_to_the_mount(make_mount, solver, device):
+    mount = make_mount("--device-quota", "20%", env=device.env)
+    solver.folder, a = mount.path, random_matrix(120, 70, np.float32)
+    assert_is_qr(a, *solver.qr(a, "--tile", 56, "--inner-block", 32, "--check"))
+    assert mount.tier("device")["peak"] >= solver.report["peak_memory"] > 0
+    assert mount.tier("device")["used"] == 0
+
+    solver.folder = make_mount().path
+    assert_refused(solver.start("qr", solver.save("a.npy", a)), "--device-quota")
+
+
 def test_too_little_device_memory_says_how_much_would_do(solver):
     a = random_matrix(100, 60)
     result = solver.start("qr", solver.save("a.npy", a), "--memory", "1M")
