@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -60,6 +61,12 @@ static void check_job(const struct job *job)
         check_device_range(to_address(job->from), job->bytes, false);
 }
 
+/* Keeps large sparse buffers cheap. Only shareable memory allows it. */
+static bool zero_by_freeing(const struct job *job)
+{
+    return job->bytes % GPU_PAGE_BYTES == 0 && madvise(job->to, job->bytes, MADV_REMOVE) == 0;
+}
+
 static void run_copy(const struct job *job)
 {
     struct stand_in_control *control = stand_in_control;
@@ -73,7 +80,7 @@ static void run_copy(const struct job *job)
         memset(job->to, UNINITIALISED_BYTE, job->bytes);
     else if (job->from)
         memcpy(job->to, job->from, job->bytes);
-    else
+    else if (job->value || !zero_by_freeing(job))
         memset(job->to, job->value, job->bytes);
     control->copying--;
 }
