@@ -74,9 +74,10 @@ struct fs {
     uint64_t started_at;
     unsigned waiters;
     unsigned nameless; /* files that are unlinked, and still held or being deleted */
-    atomic_bool passthrough, direct_mmap, keep_host_tier;
-    int device;             /* /dev/fuse */
-    bool has_stored_quotas; /* when it was loaded */
+    atomic_bool passthrough, direct_mmap;
+    atomic_bool unmounting, keep_host_tier; /* as `spillfs umount` has announced */
+    int device;                             /* /dev/fuse */
+    bool has_stored_quotas;                 /* when it was loaded */
     struct fuse_session *session;
     struct request_loop *loop;
     struct broker *broker;

@@ -97,10 +97,29 @@ enum {
     EVENT_COUNT
 };
 
+static bool is_in_mount_table(const struct fs *fs)
+{
+    char source[PATH_MAX];
+    return kernel_mount_source(fs->config.mountpoint, source, sizeof source) &&
+           strcmp(source, fs->config.source) == 0;
+}
+
+/* Every mount namespace made since we mounted has a copy of the mount, which `spillfs umount`
+ * cannot reach. Those copies keep us running only while files are open through them. */
+static bool only_idle_copies_remain(struct fs *fs)
+{
+    if (!fs->unmounting || is_in_mount_table(fs))
+        return false;
+    fs_lock(fs);
+    bool idle = list_empty(&fs->shared_nodes);
+    fs_unlock(fs);
+    return idle;
+}
+
 static void run(struct fs *fs, struct pollfd events[EVENT_COUNT], void (*ready)(void *context),
                 void *context)
 {
-    while (!events[ENDED].revents && !events[SIGNALLED].revents) {
+    while (!events[ENDED].revents && !events[SIGNALLED].revents && !only_idle_copies_remain(fs)) {
         if (poll(events, READY + (ready != NULL), STALL_MILLISECONDS) > 0 && ready &&
             events[READY].revents) {
             ready(context);
@@ -114,10 +133,7 @@ static void run(struct fs *fs, struct pollfd events[EVENT_COUNT], void (*ready)(
 static void unmount_if_ours(struct fs *fs)
 {
     struct pollfd connection = {fs->device, 0, 0};
-    char source[PATH_MAX];
-    if (poll(&connection, 1, 0) == 0 &&
-        kernel_mount_source(fs->config.mountpoint, source, sizeof source) &&
-        strcmp(source, fs->config.source) == 0)
+    if (poll(&connection, 1, 0) == 0 && is_in_mount_table(fs))
         kernel_unmount(fs->config.mountpoint, true);
 }
 

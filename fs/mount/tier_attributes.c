@@ -189,13 +189,18 @@ static ssize_t get_recount(struct fs *fs, const struct xattr_call *call, int whi
 /* What `spillfs umount` asks for before it unmounts. */
 static int set_unmount(struct fs *fs, const struct xattr_call *call, int which, const char *text)
 {
+    enum {
+        SAVE,
+        KEEP,
+        CANCEL
+    };
     static const char *const plans[] = {"save", "keep", "cancel", NULL};
     int plan = find_word(plans, text), error = 0;
     (void)which;
     if (plan < 0 || !caller_is_owner(&call->caller))
         return plan < 0 ? plan : -EPERM;
-    fs->keep_host_tier = false;
-    if (plan == 2)
+    fs->unmounting = fs->keep_host_tier = false;
+    if (plan == CANCEL)
         return 0;
     fs_lock(fs);
     for (uint64_t deadline = clock_now() + RELEASE_GRACE; !error;) {
@@ -207,12 +212,12 @@ static int set_unmount(struct fs *fs, const struct xattr_call *call, int which, 
         error = fs_wait(fs, call->wait, deadline);
     }
     fs_unlock(fs);
-    fs->keep_host_tier = !error && plan == 1;
-    if (error || plan == 1)
-        return error;
     call->wait->patient = false;
-    error = nodes_save_times(fs);
-    return error ? error : tiers_sync_all(fs->tiers, call->wait);
+    if (!error && plan == SAVE && !(error = nodes_save_times(fs)))
+        error = tiers_sync_all(fs->tiers, call->wait);
+    fs->keep_host_tier = !error && plan == KEEP;
+    fs->unmounting = !error;
+    return error;
 }
 
 static const struct attribute {

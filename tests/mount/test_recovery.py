@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import stat
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -146,3 +147,13 @@ def test_names_become_durable_without_a_sync(make_faulty_mount):
     mount.kill()
     mount.lose_ram()
     assert os.listdir(mount.start()) == ["folder"]
+
+
+@pytest.mark.root
+def test_umount_ends_the_daemon_though_another_namespace_has_a_copy_of_the_mount(mount):
+    data = put(mount / "file", noise(MIB))
+    holder = ["unshare", "--mount", "sh", "-c", "echo; read -r _"]
+    with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as namespace:
+        namespace.stdout.readline()
+        mount.remount()
+    assert_holds(mount / "file", data)
