@@ -49,18 +49,20 @@ static int check_node(struct spillfs_buffer *buffer, bool regular, bool keep)
     if (!S_ISREG(file.stx_mode) && (regular || !S_ISDIR(file.stx_mode)))
         return client_fail(S_ISDIR(file.stx_mode) ? -EISDIR : -ESPIPE,
                            "cannot open %s: it is not a regular file", buffer->path);
+    if (!keep)
+        return 0;
     int access = R_OK | (buffer->writable ? W_OK : 0);
-    if (faccessat(buffer->anchor, "", access, AT_EACCESS | AT_EMPTY_PATH) &&
-        faccessat(AT_FDCWD, fd_path(buffer->anchor).text, access, AT_EACCESS))
+    if (faccessat(AT_FDCWD, fd_path(buffer->anchor).text, access, AT_EACCESS))
         return client_fail_errno(-errno, "cannot open %s", buffer->path);
     struct session *session;
     int error = buffer_session(buffer, &session);
     if (error)
         return error;
-    if (keep && !(error = ask_to_keep(buffer, session)))
-        buffer->keeper = session;
-    else
+    error = ask_to_keep(buffer, session);
+    if (error)
         session_put(session);
+    else
+        buffer->keeper = session;
     return error;
 }
 

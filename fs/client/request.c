@@ -32,6 +32,20 @@ static void take_grant(struct call *call, const struct wire_reply *reply, const 
     request->map_error = request->map_error ?: error;
 }
 
+static int refuse_mixture(const struct spillfs_buffer *one, const struct spillfs_buffer *other)
+{
+    const struct spillfs_buffer *both[] = {one, other};
+    for (size_t i = 0; i < 2; i++) {
+        struct session *session;
+        int error = buffer_session(both[i], &session); /* it may be on no mount at all */
+        if (error)
+            return error;
+        session_put(session);
+    }
+    return client_fail(-EXDEV, "%s and %s are on different mounts; acquire them separately",
+                       one->path, other->path);
+}
+
 static int check_ranges(const struct spillfs_range *ranges, size_t count)
 {
     if (count > SPILLFS_MAX_RANGES)
@@ -45,8 +59,7 @@ static int check_ranges(const struct spillfs_range *ranges, size_t count)
             return client_fail(-EBADF, "%s was not opened with SPILLFS_WRITE",
                                ranges[i].buffer->path);
         if (ranges[i].buffer->device != ranges[0].buffer->device)
-            return client_fail(-EXDEV, "%s and %s are on different mounts; acquire them separately",
-                               ranges[0].buffer->path, ranges[i].buffer->path);
+            return refuse_mixture(ranges[0].buffer, ranges[i].buffer);
     }
     return 0;
 }

@@ -2,6 +2,7 @@
 
 #include "fs/client/error.h"
 #include "fs/client/paths.h"
+#include "fs/client/spin.h"
 #include "fs/client/view.h"
 
 #include <linux/magic.h>
@@ -23,8 +24,10 @@ struct session {
     struct wire_greeting greeting;
     dev_t device;
     uid_t user;
+    gid_t group;
     int socket;
-    unsigned references; /* a live session stays for the next caller even with none */
+    struct spinner spinner; /* the reading thread's */
+    unsigned references;    /* a live session stays for the next caller even with none */
     uint64_t last_tag;
     bool reading, dead, inherited;
 };
@@ -121,11 +124,12 @@ static bool has_hung_up(const struct session *session)
 }
 
 /* A new mount may get a finished one's device number, so only a live session can match. */
-static struct session *find_live(dev_t device, uid_t user)
+static struct session *find_live(dev_t device, uid_t user, gid_t group)
 {
     for (struct session *session = LIST_FIRST(&sessions), *next; session; session = next) {
         next = LIST_NEXT(session, link);
-        if (!session->greeting.version || session->device != device || session->user != user)
+        if (!session->greeting.version || session->device != device || session->user != user ||
+            session->group != group)
             continue;
         if (!has_hung_up(session)) {
             session->references++;
@@ -193,6 +197,8 @@ static int explain_refusal(int error, const char *path)
         return client_fail(error,
                            "the daemon of %s and libspillfs %s do not match; install one version",
                            path, SPILLFS_VERSION);
+    case -EACCES:
+        return client_fail_errno(error, "cannot open %s", path);
     case -EUSERS:
         return client_fail(error,
                            "the daemon of %s has too many clients; the limit is %d for each user",
@@ -203,7 +209,7 @@ static int explain_refusal(int error, const char *path)
 }
 
 /* Listed from the moment that its socket exists, so that a fork meanwhile closes it. */
-static struct session *new_session(dev_t device, uid_t user)
+static struct session *new_session(dev_t device, uid_t user, gid_t group)
 {
     struct session *session = malloc(sizeof *session);
     if (!session)
@@ -213,6 +219,7 @@ static struct session *new_session(dev_t device, uid_t user)
     *session = (struct session){.changed = PTHREAD_COND_INITIALIZER,
                                 .device = device,
                                 .user = user,
+                                .group = group,
                                 .socket = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0),
                                 .references = 1};
     if (session->socket >= 0) {
@@ -228,8 +235,9 @@ static struct session *new_session(dev_t device, uid_t user)
 int session_find(int anchor, dev_t device, const char *path, struct session **out)
 {
     uid_t user = geteuid();
+    gid_t group = getegid();
     library_lock();
-    *out = find_live(device, user);
+    *out = find_live(device, user, group);
     library_unlock();
     if (*out)
         return 0;
@@ -238,14 +246,14 @@ int session_find(int anchor, dev_t device, const char *path, struct session **ou
     int size = find_address(anchor, &address);
     if (size < 0)
         return explain_refusal(size, path);
-    struct session *session = new_session(device, user);
+    struct session *session = new_session(device, user, group);
     if (!session)
         return explain_refusal(-errno, path);
     struct wire_greeting greeting;
     int error = greet(session->socket, &address, size, &greeting);
 
     library_lock();
-    *out = find_live(device, user); /* another thread may have been quicker */
+    *out = find_live(device, user, group); /* another thread may have been quicker */
     if (*out || error) {
         session->references--;
         end_session(session);
@@ -351,7 +359,8 @@ static bool read_for_all(struct session *session, int wait_ms)
     struct pollfd socket = {session->socket, POLLIN, 0};
     session->reading = true;
     library_unlock();
-    poll(&socket, 1, wait_ms);
+    if (wait_ms && !spin_until_readable(&session->spinner, socket.fd))
+        poll(&socket, 1, wait_ms);
     library_lock();
     session->reading = false;
     bool received = !session->dead && receive(session);

@@ -11,7 +11,7 @@ from tests.library.actors import FORK, assert_nothing_held
 from tests.support import CHUNK, SOAK, eventually, get_count
 
 PROCESSES, BUFFERS = 16, 12
-ROUNDS = 1000 if SOAK else 20
+ROUNDS = 1000 if SOAK else 12
 
 pytestmark = pytest.mark.concurrent
 

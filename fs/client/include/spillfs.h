@@ -46,7 +46,10 @@ struct spillfs_buffer;
 #define SPILLFS_READ 0U
 #define SPILLFS_WRITE 1U /* and read */
 
-/* For spillfs_open: quicker, but once the file is removed, requests for it fail with -ESTALE. */
+/*
+ * For spillfs_open: does not ask the daemon, which is quicker for a single view. Refusals come with
+ * the first request instead, and once the file is removed, requests fail with -ESTALE.
+ */
 #define SPILLFS_BRIEF 2U
 
 /* Makes a file of zeros, which takes no memory yet. -EEXIST rather than replace one. */

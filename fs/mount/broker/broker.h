@@ -10,6 +10,7 @@
 #pragma once
 
 #include "fs/client/protocol.h"
+#include "fs/client/spin.h"
 #include "fs/mount/hooks.h"
 
 #define MAX_LISTENERS 32
@@ -45,6 +46,7 @@ struct client {
     struct link link;
     struct broker *broker;
     int socket;
+    struct spinner spinner; /* the reading thread's */
     struct caller caller;
     uint64_t token;
     atomic_uint threads; /* the last one out frees the client */

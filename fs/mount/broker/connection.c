@@ -145,6 +145,7 @@ static void *serve(void *argument)
     } message;
     pthread_setname_np(pthread_self(), "client");
     for (bool reading = true; reading;) {
+        spin_until_readable(&client->spinner, client->socket);
         /* With no room for them, any descriptors that were sent along are dropped. */
         ssize_t size = recv(client->socket, &message, sizeof message, MSG_TRUNC);
         if (size < 0 && errno == EINTR)

@@ -115,7 +115,7 @@ def prefetch(*targets: Target, tier: Tier = "host") -> None:
 def set_priority(buffer: StrPath | Buffer, priority: int) -> None:
     """The buffer of lowest priority spills first."""
     number = _abi.signed("priority", priority)
-    handle = handle_of(buffer, False)
+    handle = handle_of(buffer, False) if isinstance(buffer, Buffer) else _open(buffer, False)
     code = _abi.set_priority(handle.pointer, number)
     del handle
     check(code)
