@@ -98,9 +98,9 @@ def test_one_group_whose_string_keeps_growing():
 
 
 @pytest.mark.concurrent
-@pytest.mark.parametrize(("quota", "threads"), [(5 * MIB, 1), (12 * MIB, 2), (40 * MIB, 4)])
+@pytest.mark.parametrize(("quota", "threads"), [(5 * MIB, 1), (12 * MIB, 2), (28 * MIB, 4)])
 def test_it_shrinks_to_what_other_tasks_leave(quota, threads):
-    table, want = numbers(800_000, 1 << 40)
+    table, want = numbers(300_000, 1 << 40)
     rig = Rig(quota=quota)
     assert_equal(rig.run(table, *QUERY, memory=1 << 30, threads=threads), want)
     assert rig.retries > 0
@@ -153,16 +153,18 @@ def peak_heap(process):
     return peak
 
 
+@pytest.mark.deadline(600)
 @pytest.mark.parametrize("memory", [16 * MIB, *[None] * SOAK])
 def test_input_ten_times_the_quota_with_distinct_keys(make_mount, memory):
-    quota, step = 32 * MIB, 1 << 18
-    rows = 10 * quota // 32
+    quota, step = 32 * MIB, 1 << 17
+    rows = 10 * quota // 64
     mount = make_mount(host_quota=str(quota))
-    schema = pa.schema(dict.fromkeys("kabc", pa.int64()))
+    schema = pa.schema({"k": pa.int64(), "a": pa.int64(), "b": pa.binary(48)})
     with (mount / "in.arrow").open("wb") as file, pa.ipc.new_file(file, schema) as writer:
         for start in range(0, rows, step):
             row = np.arange(start, start + step)
-            writer.write_batch(pa.record_batch([row % (rows - 1000) * 7919, row, row, row], schema))
+            wide = pa.Array.from_buffers(pa.binary(48), step, [None, pa.py_buffer(row.repeat(6))])
+            writer.write_batch(pa.record_batch([row % (rows - 1000) * 7919, row, wide], schema))
 
     command = [
         BUILD / "bin/spillfs",
@@ -172,7 +174,7 @@ def test_input_ten_times_the_quota_with_distinct_keys(make_mount, memory):
         mount / "out.arrow",
         "--json",
     ]
-    command += ["--by", "k", "--agg", "sum(a), count(b), count(c)", "--device", "cpu"]
+    command += ["--by", "k", "--agg", "sum(a), count(b)", "--device", "cpu"]
     command += ["--memory", str(memory)] if memory else []
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         heap = peak_heap(process)
@@ -180,6 +182,7 @@ def test_input_ten_times_the_quota_with_distinct_keys(make_mount, memory):
         report = json.load(process.stdout)
 
     assert report["spilled_bytes"] > 5 * quota
+    assert report["peak_memory"] <= (memory or quota)
     assert SANITIZED or 0 < heap <= (memory or quota) + 32 * MIB
     assert mount.status()["tiers"]["host"]["peak"] <= quota
     assert sorted(path.name for path in Path(mount).iterdir()) == ["in.arrow", "out.arrow"]
