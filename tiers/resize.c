@@ -234,6 +234,8 @@ int buffer_set_size(struct buffer *buffer, uint64_t size, struct wait *wait)
 int buffer_resize(struct buffer *buffer, uint64_t size, struct wait *wait)
 {
     engine_lock(buffer->tiers);
+    if (buffer->views)
+        views_probe(buffer->tiers, buffer);
     int error = buffer_claim_change(buffer, wait);
     if (!error) {
         error = buffer_set_size(buffer, size, wait);

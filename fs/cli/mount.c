@@ -13,6 +13,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -201,6 +202,8 @@ static void prepare_process(void)
     signal(SIGXFSZ, SIG_IGN);
     signal(SIGCHLD, SIG_DFL);
     mallopt(M_ARENA_MAX, 2); /* an arena for each of many threads would be RAM outside the ledger */
+    /* Where we may: reclaim on our behalf must not wait for writeback to our own mount. */
+    prctl(PR_SET_IO_FLUSHER, 1, 0, 0, 0);
     umask(077);
     if (chdir("/") != 0)
         log_message(LOG_WARNING, "cannot leave the working directory: %s", strerror(errno));

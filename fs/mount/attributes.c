@@ -37,6 +37,7 @@ int file_truncate(fuse_req_t request, struct node *node, uint64_t size)
     lore_note_access(fs, node, &caller, LORE_TRUNCATE, size == 0, wait);
     if (buffer_size(node->buffer, NULL) > size + CHUNK_BYTES)
         wait->before_blocking(wait);
+    handles_await_releases(fs, node, wait);
     int error = buffer_resize(node->buffer, size, wait);
     /* A library's release is on its way, perhaps. The kernel holds the inode's lock: be brief. */
     for (uint64_t deadline = clock_now() + RELEASE_GRACE; error == -EBUSY;) {

@@ -118,6 +118,8 @@ int quota_admit_move(struct fs *fs, struct node *node, uint64_t to_directory, st
 /* open.c */
 int handle_open(fuse_req_t request, struct node *node, struct fuse_file_info *file, bool created);
 void handle_close(struct fs *fs, struct handle *handle); /* takes the lock */
+/* Takes the lock. Lets the close of a view, which has returned to its caller, reach us. */
+void handles_await_releases(struct fs *fs, struct node *node, struct wait *wait);
 void handles_close_all(struct fs *fs);
 bool backing_files_work(struct fs *fs);
 

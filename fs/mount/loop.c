@@ -106,16 +106,21 @@ static void summon_listener(struct request_loop *loop)
     }
 }
 
+static void count_as_parked(struct worker *worker)
+{
+    if (worker->parked)
+        return;
+    worker->parked = true;
+    worker->loop->active--;
+    worker->loop->parked_bytes += worker->size;
+}
+
 static void park(struct wait *wait)
 {
     struct worker *worker = container_of(wait, struct worker, wait);
     struct request_loop *loop = worker->loop;
     pthread_mutex_lock(&loop->lock);
-    if (!worker->parked) {
-        worker->parked = true;
-        loop->active--;
-        loop->parked_bytes += worker->size;
-    }
+    count_as_parked(worker);
     summon_listener(loop);
     pthread_mutex_unlock(&loop->lock);
 }
@@ -332,6 +337,10 @@ void loop_look_for_stall(struct fs *fs)
     struct request_loop *loop = fs->loop;
     pthread_mutex_lock(&loop->lock);
     if (!loop->listening && loop->served == loop->served_at_last_look) {
+        struct worker *worker;
+        list_for_each (worker, &loop->workers, link)
+            if (worker->unique)
+                count_as_parked(worker);
         loop->stalled = loop->parked_bytes >= MAX_PARKED_BYTES;
         summon_listener(loop);
     }

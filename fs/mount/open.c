@@ -280,6 +280,16 @@ void handle_close(struct fs *fs, struct handle *handle)
     node_release(fs, node);
 }
 
+void handles_await_releases(struct fs *fs, struct node *node, struct wait *wait)
+{
+    uint64_t deadline = clock_now() + RELEASE_GRACE;
+    fs_lock(fs);
+    while (node->sharing && node->sharing->passthroughs && whole_view_is_abandoned(node->buffer) &&
+           fs_wait(fs, wait, deadline) == 0)
+        continue;
+    fs_unlock(fs);
+}
+
 void handles_close_all(struct fs *fs)
 {
     struct sharing *sharing;

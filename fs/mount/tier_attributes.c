@@ -72,13 +72,8 @@ static int set_tier(struct fs *fs, const struct xattr_call *call, int which, con
 static ssize_t get_count(struct fs *fs, const struct xattr_call *call, int which, char *value)
 {
     struct buffer_info info;
-    /* Let a close that has returned to its caller arrive first. */
-    fs_lock(fs);
-    for (uint64_t deadline = clock_now() + RELEASE_GRACE;
-         which == COUNT_PINS && fs->passthrough && whole_view_is_abandoned(call->node->buffer) &&
-         fs_wait(fs, call->wait, deadline) == 0;)
-        continue;
-    fs_unlock(fs);
+    if (which == COUNT_PINS)
+        handles_await_releases(fs, call->node, call->wait);
     buffer_info(call->node->buffer, &info);
     return sprintf(value, "%" PRIu64,
                    which == COUNT_PINS           ? info.views

@@ -161,3 +161,29 @@ def test_parked_writebacks_do_not_block_release(make_faulty_mount):
 
     faults.arm(Site.DISK_WRITE, Action.HOLD)
     in_parallel(release_meanwhile, *(lambda n=n: write_mapped(mount / str(n)) for n in range(20)))
+
+
+def test_deletions_that_wait_for_a_stalled_disk_do_not_block_the_mount(make_faulty_mount):
+    mount, faults = make_faulty_mount("--wait", "1h", "-o", "spill_workers=16", host_quota="256M")
+    put(mount / "small", b"small")
+    set_attr(mount / "small", "priority", 9)
+    count = 6
+    for number in range(count):
+        (mount / str(number)).mkdir()
+        put(mount / f"{number}/file", noise(2 * MIB, number))
+
+    def read_meanwhile():
+        try:
+            await_waiters(mount, count)
+            assert_holds(mount / "small", b"small")
+        finally:
+            faults.disarm(Site.DISK_WRITE)
+
+    def delete(path):
+        eventually(lambda: mount.tier("disk")["used"] >= count * 2 * MIB, "the spills to start")
+        path.unlink()
+
+    faults.arm(Site.DISK_WRITE, Action.HOLD)
+    with started("dd", "if=/dev/zero", f"of={mount / 'flood'}", "bs=1M", "count=256"):
+        deletions = (lambda n=n: delete(mount / f"{n}/file") for n in range(count))
+        in_parallel(read_meanwhile, *deletions)
