@@ -59,14 +59,13 @@ copy_sources() {
 copy_pytest() {
     mkdir "$stage/python"
     "${PYTHON:-python3}" - "$stage/python" <<'END'
-import importlib, pathlib, shutil, sys
-for name in "pytest", "_pytest", "pluggy", "iniconfig", "packaging", "pygments", "py":
-    file = pathlib.Path(importlib.import_module(name).__file__)
-    if file.name == "__init__.py":
-        ignore = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(file.parent, pathlib.Path(sys.argv[1], name), ignore=ignore)
-    else:
-        shutil.copy(file, sys.argv[1])
+import importlib.metadata, pathlib, shutil, sys
+for name in "pytest", "pluggy", "iniconfig", "packaging", "pygments":
+    for file in importlib.metadata.files(name):
+        if file.parts[0] != ".." and file.suffix != ".pyc":
+            copy = pathlib.Path(sys.argv[1], file)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file.locate(), copy)
 END
 }
 
@@ -78,7 +77,7 @@ copy_pytest
 # One archive, because a copied folder may lose its links and modes on the way.
 rm -rf "$bundle"
 mkdir -p "$bundle"
-tar -czf "$bundle/payload.tar.gz" -C "$stage" .
+tar -cf - -C "$stage" . | gzip -1 >"$bundle/payload.tar.gz"
 install scripts/gpu/gpu-check "$bundle/"
 
 size_kib=$(du -sk --apparent-size "$bundle" | cut -f1)
