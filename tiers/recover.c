@@ -117,6 +117,23 @@ int engine_recover(struct tiers *tiers)
     return error;
 }
 
+/* A file that has shrunk may keep a huge page under its shortened tail. */
+static void charge_whole_tail(struct buffer *buffer)
+{
+    struct chunk *tail = buffer->chunks[buffer->chunk_count - 1];
+    struct stat status;
+    uint64_t charged = 0;
+    for (uint32_t i = 0; i < buffer->chunk_count; i++)
+        charged += buffer->chunks[i]->charge;
+    if (!tail->charge || host_stat(buffer, &status) != 0 ||
+        (uint64_t)status.st_blocks * 512 <= charged)
+        return;
+    uint64_t uncharged = (uint64_t)status.st_blocks * 512 - charged;
+    chunk_begin_update(tail);
+    tail->charge = (uint32_t)min_u64(CHUNK_BYTES, tail->charge + uncharged);
+    chunk_end_update(tail);
+}
+
 /* Punches out what a fill or an eviction that the kill cut short has left behind. */
 static int tidy_host_file(struct buffer *buffer)
 {
@@ -135,18 +152,8 @@ static int tidy_host_file(struct buffer *buffer)
     struct stat status;
     if (!error && host_stat(buffer, &status) == 0 && (uint64_t)status.st_size != buffer->size)
         error = host_set_size(buffer);
-    /* A file that has shrunk may keep a huge page under its shortened tail. */
-    uint64_t charged = 0;
-    struct chunk *tail = buffer->chunk_count ? buffer->chunks[buffer->chunk_count - 1] : NULL;
-    for (uint32_t i = 0; i < buffer->chunk_count; i++)
-        charged += buffer->chunks[i]->charge;
-    if (!error && tail && tail->charge && host_stat(buffer, &status) == 0 &&
-        (uint64_t)status.st_blocks * 512 > charged) {
-        chunk_begin_update(tail);
-        tail->charge = (uint32_t)min_u64(CHUNK_BYTES,
-                                         tail->charge + (uint64_t)status.st_blocks * 512 - charged);
-        chunk_end_update(tail);
-    }
+    if (!error && buffer->chunk_count)
+        charge_whole_tail(buffer);
     host_close(buffer);
     return error;
 }
