@@ -126,10 +126,11 @@ install_libfuse() {
         return
     fi
     say "installing libfuse 3.17 or later into $deps/fuse"
-    if ! micromamba create -qy -p "$deps/fuse" --override-channels -c conda-forge \
-        'libfuse3>=3.17' >/dev/null; then
+    if ! micromamba create -y -p "$deps/fuse" --override-channels -c conda-forge \
+        'libfuse3>=3.17' >"$deps/micromamba.log" 2>&1; then
         rm -rf "$deps/fuse"
-        say "micromamba failed, so the system's libfuse is used; 'make setup' tries again"
+        say "micromamba failed (see $deps/micromamba.log), so the system's libfuse is used;" \
+            "'make setup' tries again"
     fi
 }
 
