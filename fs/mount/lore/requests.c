@@ -68,7 +68,7 @@ static int set_armed(struct lore *lore, const struct caller *caller, const char 
     json_t *given = size < LORE_REPLY_BYTES ? json_loadb(value, size, 0, NULL) : NULL;
     bool valid = json_is_object(given), empty = !json_object_size(given);
     json_decref(given);
-    char *text = empty ? NULL : strndup(value, size);
+    char *text = !valid || empty ? NULL : strndup(value, size);
     if (!valid || (!empty && !text))
         return valid ? -ENOMEM : -EINVAL;
     pthread_mutex_lock(&lore->lock);
