@@ -78,6 +78,7 @@ static int finish_states(const struct stage *stage, const json_t *finish, int si
     char *groups = lore_format("%s/groups-%d.arrow", stage->path, side);
     for (size_t i = 0; i < json_array_size(finish); i++)
         words_take(paths, lore_text_from_json(json_array_get(finish, i)));
+    words_add(paths, "--quiet");
     words_add(paths, "-o");
     words_add(paths, groups);
     int status = stage_run_operator(stage, paths);
