@@ -1,2 +1,3 @@
-# The loops over a vector's columns are written for the vectoriser, which -O2 mostly leaves off.
-$(BUILD)/obj/gpu/ops/agg/vector.o: override CFLAGS += -ftree-vectorize
+# The loops over a vector are short and hot, and -O2 neither unrolls nor vectorises them.
+$(BUILD)/obj/gpu/ops/agg/vector.o: override CFLAGS += -ftree-vectorize -funroll-loops
+$(BUILD)/obj/gpu/ops/agg/table.o: override CFLAGS += -funroll-loops

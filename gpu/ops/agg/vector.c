@@ -218,15 +218,16 @@ AGG_INLINE void absorb(struct agg_table *table, const struct agg_state *spec, ui
         agg_table_keep_string(table, into + 1);
 }
 
-AGG_INLINE void update_as(struct agg_state spec, enum agg_op op, enum agg_kind kind,
-                          const uint64_t *values, const uint8_t *validity, int64_t first,
+AGG_INLINE void update_as(struct agg_state spec, enum agg_op op, enum agg_kind kind, int32_t width,
+                          const void *values, const uint8_t *validity, int64_t first,
                           uint64_t count, uint64_t *const *rows)
 {
     for (uint64_t i = 0; i < count; i++) {
         uint64_t state[AGG_MAX_STATE_WORDS];
         if (validity && !agg_bit(validity, first + (int64_t)i))
             continue;
-        struct agg_cell cell = {op == AGG_COUNT ? 0 : values[i], 0};
+        struct agg_cell cell = {
+            op == AGG_COUNT ? 0 : agg_load_word(kind, width, values, (int64_t)i), 0};
         agg_state_of_value(&spec, op, kind, cell, true, 0, state);
         agg_state_merge(&spec, op, rows[i] + spec.word, state);
     }
@@ -236,17 +237,23 @@ AGG_INLINE void update_plain(const struct agg_state *spec, enum agg_op op,
                              const struct agg_slice *slice, struct agg_vector *vector)
 {
     const struct agg_column *column = &slice->columns[spec->column];
-    const uint64_t *values =
-        widen(column->type, &column->values, slice->first, slice->count, vector->values);
     const uint8_t *validity = column->values.validity;
     int64_t first = column->values.offset + slice->first;
 
+    if (spec->kind == AGG_SIGNED && column->type.width == 4 && !validity) {
+        const int32_t *narrow = (const int32_t *)column->values.data + first;
+        update_as(*spec, op, AGG_SIGNED, 4, narrow, NULL, 0, slice->count, vector->rows);
+        return;
+    }
+    const uint64_t *values =
+        widen(column->type, &column->values, slice->first, slice->count, vector->values);
+
     if (spec->kind == AGG_SIGNED && !validity)
-        update_as(*spec, op, AGG_SIGNED, values, NULL, 0, slice->count, vector->rows);
+        update_as(*spec, op, AGG_SIGNED, 8, values, NULL, 0, slice->count, vector->rows);
     else if (spec->kind == AGG_FLOAT && !validity)
-        update_as(*spec, op, AGG_FLOAT, values, NULL, 0, slice->count, vector->rows);
+        update_as(*spec, op, AGG_FLOAT, 8, values, NULL, 0, slice->count, vector->rows);
     else
-        update_as(*spec, op, spec->kind, values, validity, first, slice->count, vector->rows);
+        update_as(*spec, op, spec->kind, 8, values, validity, first, slice->count, vector->rows);
 }
 
 static void update(struct agg_worker *worker, const struct agg_state *spec,
@@ -257,9 +264,9 @@ static void update(struct agg_worker *worker, const struct agg_state *spec,
     bool plain = spec->column >= 0 && !spec->from_state && is_plain(column);
 
     if (spec->column < 0) {
-        update_as(*spec, AGG_COUNT, AGG_SIGNED, NULL, NULL, 0, slice->count, vector->rows);
+        update_as(*spec, AGG_COUNT, AGG_SIGNED, 0, NULL, NULL, 0, slice->count, vector->rows);
     } else if (column->type.storage == AGG_VALIDITY_ONLY && !column->index_type.width) {
-        update_as(*spec, AGG_COUNT, AGG_SIGNED, NULL, column->values.validity,
+        update_as(*spec, AGG_COUNT, AGG_SIGNED, 0, NULL, column->values.validity,
                   column->values.offset + slice->first, slice->count, vector->rows);
     } else if (plain && spec->op == AGG_SUM_INTEGER) {
         update_plain(spec, AGG_SUM_INTEGER, slice, vector);
