@@ -1,5 +1,6 @@
 """The C interface: its symbols, its header, the manual's examples and the cases in c_cases.c."""
 
+import os
 import re
 import shutil
 import sys
@@ -54,8 +55,10 @@ def test_the_manuals_c_example(mount, tmp_path):
     if SANITIZED:
         linking.append("-Wl,--allow-shlib-undefined")
     run("cc", *flags, "-x", "c", "-", *linking, input=source)
-    assert run(tmp_path / "example", mount).stdout == LAST_SQUARE
-    assert "not on a spillfs mount" in run(tmp_path / "example", tmp_path, check=False).stderr
+    env = {"LD_PRELOAD": os.environ["SPILLFS_SANITIZER"]} if SANITIZED else {}
+    assert run(tmp_path / "example", mount, env=env).stdout == LAST_SQUARE
+    refused = run(tmp_path / "example", tmp_path, env=env, check=False)
+    assert "not on a spillfs mount" in refused.stderr
 
 
 def test_the_manuals_python_examples(mount):

@@ -31,8 +31,8 @@ def test_from_a_wheel_of_the_checkout(mount, tmp_path):
     assert_installs(wheel, mount, tmp_path, build)
 
 
-# These two compile the library from nothing.
-FRESH = {"SPILLFS_BUILD": "build", "CFLAGS": "-O0", "MAKEFLAGS": ""}
+# These two compile the library from nothing, so they leave out the kernels.
+FRESH = {"SPILLFS_BUILD": "build", "CFLAGS": "-O0", "MAKEFLAGS": "NVCC="}
 
 
 @pytest.mark.soak
