@@ -7,9 +7,10 @@
 #include <string.h>
 #include <unistd.h>
 
-_Static_assert(sizeof((struct view_export){0}.sizes) <= WIRE_MAX_PIECES * sizeof(uint64_t),
-               "one reply carries a whole export");
+/* NOLINTBEGIN(misc-redundant-expression): the two sides are defined apart */
+_Static_assert(MAX_VIEW_PIECES <= WIRE_MAX_PIECES, "one reply carries a whole export");
 _Static_assert(CHUNK_BYTES == SPILLFS_CHUNK_BYTES, "the library documents the chunk size");
+/* NOLINTEND(misc-redundant-expression) */
 
 #define LONGEST_TIMEOUT_MS (INT64_C(1) << 41) /* about 70 years */
 
