@@ -39,6 +39,14 @@ int lore_ask(int fd, const char *verb, uint64_t a, uint64_t b, uint64_t *number)
     return length < 0 ? (int)length : 0;
 }
 
+int lore_ask_by_path(const char *path, const char *verb, uint64_t a, uint64_t b)
+{
+    uint64_t unused;
+    ssize_t length =
+        TEMP_FAILURE_RETRY(getxattr(path, request(verb, a, b).name, &unused, sizeof unused));
+    return length < 0 ? -errno : 0;
+}
+
 int lore_set(int fd, const char *verb, uint64_t a, uint64_t b, const char *value)
 {
     int result =

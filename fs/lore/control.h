@@ -31,6 +31,7 @@ void lore_set_lowest_priority(int fd);
 ssize_t lore_get(int fd, const char *verb, uint64_t a, uint64_t b, void *reply, size_t size);
 /* A get whose reply is a number or nothing. `number` may be NULL. */
 int lore_ask(int fd, const char *verb, uint64_t a, uint64_t b, uint64_t *number);
+int lore_ask_by_path(const char *path, const char *verb, uint64_t a, uint64_t b);
 int lore_set(int fd, const char *verb, uint64_t a, uint64_t b, const char *value);
 
 /* The armed triggers: a new object, or NULL if the mount does not answer. */

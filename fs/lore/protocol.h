@@ -12,6 +12,7 @@
  *   get stop.TOKEN        nobody's do any more
  *   get track.TOKEN       this file, opened before the task began, is an input
  *   set track.TOKEN       it is an output
+ *   get expect.TOKEN.WRITE  the task is about to ask for a library view of this file
  *   get hold.TOKEN        snapshots this file: the hold's number
  *   get keep.TOKEN.SLOT   keeps this nameless file alive in a lore_slot
  *   get forget.TOKEN.SLOT lets it go

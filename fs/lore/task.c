@@ -67,6 +67,27 @@ void spillfs_lore_leave(struct spillfs_lore_task *task)
         lore_ask(task->capture.mount.root, "leave", task->capture.token, 0, NULL);
 }
 
+static bool watches_files(struct spillfs_lore_task *task)
+{
+    if (!lore_task_lock(task))
+        return false;
+    bool watches = task->capture.token && task->watch == LORE_WATCH_THREADS && !task->claimed;
+    pthread_mutex_unlock(&task->lock);
+    return watches;
+}
+
+void lore_expect_view(int anchor, bool writable)
+{
+    for (unsigned i = 0; i < entered_count; i++) {
+        struct spillfs_lore_task *task = entered[i];
+        if (!watches_files(task) || !lore_mount_holds(&task->capture.mount, anchor))
+            continue;
+        int err = lore_ask_by_path(fd_path(anchor).text, "expect", task->capture.token, writable);
+        if (err && err != -EACCES) /* then the view is refused too */
+            spillfs_lore_abandon(task, strerror(-err));
+    }
+}
+
 bool lore_is_profiled(const struct spillfs_lore_task *task)
 {
     return task && task->capture.trace >= 0;

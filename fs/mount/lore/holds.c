@@ -16,10 +16,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum {
-    MAX_FILES = 1 << 18
-};
-
 struct touched {
     uint64_t inode;
     int64_t input; /* its hold, or -1 */

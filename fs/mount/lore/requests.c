@@ -181,6 +181,8 @@ static ssize_t get_for_task(struct fs *fs, struct task *task, const struct reque
         result = task_enter(lore, task, call->caller.pid);
     } else if (is(request, "leave")) {
         task_leave(lore, task, call->caller.pid);
+    } else if (is(request, "expect")) {
+        result = task_expect_view(lore, task, call->node->inode, request->b != 0);
     } else if (is(request, "stop")) {
         task_stop_watching(lore, task);
     } else if (is(request, "end")) {

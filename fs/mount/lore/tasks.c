@@ -4,6 +4,7 @@
 #include "fs/mount/lore/processes.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <signal.h>
 #include <spawn.h>
@@ -74,6 +75,15 @@ struct task *task_find(struct lore *lore, uint64_t token, const struct caller *c
     return found;
 }
 
+static void free_with_entries(struct idmap *map)
+{
+    size_t position = 0;
+    for (void *entry; (entry = idmap_next(map, &position));)
+        free(entry);
+    idmap_free(map);
+    *map = (struct idmap){0};
+}
+
 void task_release(struct fs *fs, struct task *task)
 {
     pthread_mutex_lock(&fs->lore->lock);
@@ -82,6 +92,7 @@ void task_release(struct fs *fs, struct task *task)
     if (!last)
         return;
     task_drop_holds(task);
+    free_with_entries(&task->expected_views);
     for (int slot = 0; slot < LORE_SLOTS; slot++)
         if (task->kept[slot])
             node_release(fs, task->kept[slot]);
@@ -133,6 +144,35 @@ int task_enter(struct lore *lore, struct task *task, pid_t thread)
     return 0;
 }
 
+static uint64_t view_key(uint64_t inode, bool writable)
+{
+    return 2 * inode + writable;
+}
+
+static int add_expected_view(struct idmap *expected, uint64_t key)
+{
+    if (expected->count >= 2 * MAX_FILES)
+        return -EMFILE;
+    uint64_t *entry = malloc(sizeof *entry);
+    if (!entry)
+        return -ENOMEM;
+    *entry = key;
+    int err = idmap_add(expected, entry);
+    if (err)
+        free(entry);
+    return err;
+}
+
+int task_expect_view(struct lore *lore, struct task *task, uint64_t inode, bool writable)
+{
+    struct idmap *expected = &task->expected_views;
+    uint64_t key = view_key(inode, writable);
+    pthread_mutex_lock(&lore->lock);
+    int err = idmap_find(expected, key) ? 0 : add_expected_view(expected, key);
+    pthread_mutex_unlock(&lore->lock);
+    return err;
+}
+
 static void stop_watching(struct lore *lore, struct task *task)
 {
     struct member *member;
@@ -172,8 +212,9 @@ static bool was_started_by(const struct task *task, const struct member *member,
     return included;
 }
 
+/* `view` is the key of a library view, or 0 for any other access. */
 static bool belongs_to(struct task *task, const struct caller *caller, const pid_t *lineage,
-                       size_t generations)
+                       size_t generations, uint64_t view)
 {
     /* What a set-user-ID child may read, the task's user may not. */
     if (task->watch == LORE_WATCH_NOTHING || caller->uid != task->owner.uid ||
@@ -186,6 +227,8 @@ static bool belongs_to(struct task *task, const struct caller *caller, const pid
         return false;
     if (task->watch == LORE_WATCH_DESCENDANTS)
         return depth > 0;
+    if (view && !depth && idmap_find(&task->expected_views, view))
+        return true;
     struct member *member;
     list_for_each (member, &task->members, link)
         if (depth ? was_started_by(task, member, lineage[depth - 1])
@@ -202,10 +245,11 @@ void lore_note_access(struct fs *fs, struct node *node, const struct caller *cal
         return;
     pid_t lineage[MAX_LINEAGE];
     size_t generations = process_lineage(caller->pid, lineage), count = 0;
+    uint64_t view = access == LORE_VIEW ? view_key(node->inode, flags == O_RDWR) : 0;
     struct task *task, *tasks[MAX_NESTED_TASKS];
     pthread_mutex_lock(&lore->lock);
     list_for_each (task, &lore->tasks, link)
-        if (count < MAX_NESTED_TASKS && belongs_to(task, caller, lineage, generations)) {
+        if (count < MAX_NESTED_TASKS && belongs_to(task, caller, lineage, generations, view)) {
             task->references++;
             tasks[count++] = task;
         }
@@ -325,11 +369,7 @@ static void *run_reaper(void *context)
 
 void forget_first_counts(struct lore *lore)
 {
-    size_t position = 0;
-    for (void *count; (count = idmap_next(&lore->first_counts, &position));)
-        free(count);
-    idmap_free(&lore->first_counts);
-    lore->first_counts = (struct idmap){0};
+    free_with_entries(&lore->first_counts);
 }
 
 static void free_lore(struct fs *fs)

@@ -10,6 +10,10 @@
 #include "fs/lore/protocol.h"
 #include "fs/mount/hooks.h"
 
+enum {
+    MAX_FILES = 1 << 18
+};
+
 struct hold {
     struct snapshot *snapshot; /* NULL for a role without contents, and once dropped */
     char *path;                /* NULL for LORE_ROLE_EXPLICIT, and once dropped */
@@ -33,6 +37,7 @@ struct task {
     unsigned references;
     enum lore_watch watch;
     struct link members;
+    struct idmap expected_views; /* the broker knows a view's process, but not its thread */
     bool dead;
     pid_t collector;
 
@@ -67,6 +72,7 @@ void task_release(struct fs *fs, struct task *task);
 void task_lock(struct task *task, struct wait *wait);
 int task_enter(struct lore *lore, struct task *task, pid_t thread);
 void task_leave(struct lore *lore, struct task *task, pid_t thread);
+int task_expect_view(struct lore *lore, struct task *task, uint64_t inode, bool writable);
 void task_stop_watching(struct lore *lore, struct task *task);
 void task_end(struct fs *fs, struct task *task);
 /* Under lore->lock. */
