@@ -20,9 +20,9 @@ def numbers(rows, groups):
     return pa.table({"k": np.random.default_rng(1).integers(0, groups, rows), "v": np.arange(rows)})
 
 
-def check(rig, table, batch_rows=5000, **settings):
-    got = rig.run(table.to_batches(batch_rows), "k", AGGS, **settings)
-    assert got.sort_by("k") == aggregate(table, "k", AGGS).sort_by("k")
+def check(rig, table, batch_rows=5000, aggs=AGGS, **settings):
+    got = rig.run(table.to_batches(batch_rows), "k", aggs, **settings)
+    assert got.sort_by("k") == aggregate(table, "k", aggs).sort_by("k")
     return rig
 
 
@@ -43,10 +43,19 @@ def test_few_groups_are_combined_in_shared_memory():
 
 @pytest.mark.concurrent
 def test_many_groups_go_to_the_global_table_which_grows():
-    rig = check(Rig(emulate=1, device_memory=48 * MIB), numbers(80_000, 30_000), threads=3)
+    table, aggs = numbers(80_000, 60_000), "sum(v), avg(v), min(v), count(*)"
+    rig = check(Rig(emulate=1, device_memory=48 * MIB), table, aggs=aggs, threads=3)
     assert rig.global_launches > rig.shared_launches
     assert rig.device_growths > 0
     assert rig.device_drains == 0
+
+
+@pytest.mark.concurrent
+def test_states_that_need_a_lock_keep_shared_memory_for_a_common_key():
+    rows = np.arange(40_000)
+    table = pa.table({"k": pa.array(rows, mask=rows % 2 == 0), "v": rows})
+    rig = check(Rig(emulate=1, device_memory=48 * MIB), table, threads=3)
+    assert rig.shared_launches > rig.global_launches == 0
 
 
 @pytest.mark.concurrent
@@ -80,6 +89,20 @@ def test_random_queries_with_almost_no_device_memory(seed, flags):
     query = (tables.split(rng, table, 3), ",".join(keys), ",".join(aggs))
     got = Rig(emulate=1, device_memory=128 << 10).run(*query, ansi=False, flags=flags)
     assert_right(got, table, keys, aggs)
+
+
+@pytest.mark.parametrize("part", ["values", "offsets", "indices"])
+def test_misaligned_device_input_is_refused(part):
+    odd = pa.py_buffer(np.zeros(8, np.int64)).slice(1)
+    integers = pa.Array.from_buffers(pa.int32(), 4, [None, odd])
+    column = {
+        "values": integers,
+        "offsets": pa.Array.from_buffers(pa.string(), 4, [None, odd, odd]),
+        "indices": pa.DictionaryArray.from_arrays(integers, ["a"]),
+    }[part]
+    rig = Rig(emulate=1, device_memory=MIB)
+    with pytest.raises(Refused, match="misaligned"):
+        rig.run(pa.table({"k": column}), "k", "count(*)", flags=DEVICE_INPUT)
 
 
 def test_strings_longer_than_the_heap_and_the_lanes_block():

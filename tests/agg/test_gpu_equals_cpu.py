@@ -49,13 +49,15 @@ def test_random_queries(seed):
     )
 
 
-@pytest.mark.parametrize("groups", [1, 100, 10**6, 1 << 60])
-def test_millions_of_rows_under_contention(groups):
-    rng = np.random.default_rng(5)
-    table = pa.table(
-        {"k": rng.integers(0, groups, 6 * 10**6), "v": rng.integers(-(2**63), 2**63, 6 * 10**6)}
-    )
-    query = (table, "k", "sum(v), min(v), max(v), count(*)" + ", first(v), last(v)" * (groups > 1))
+@pytest.mark.parametrize("locked", ["", ", first(v), last(v)"], ids=["atomic", "locked"])
+@pytest.mark.parametrize(
+    ("groups", "nulls"), [(1, 0), (100, 0), (10**6, 0), (10**6, 0.5), (1 << 60, 0)]
+)
+def test_millions_of_rows_under_contention(groups, nulls, locked):
+    rng, rows = np.random.default_rng(5), 6 * 10**6
+    keys = pa.array(rng.integers(0, groups, rows), mask=rng.random(rows) < nulls)
+    table = pa.table({"k": keys, "v": rng.integers(-(2**63), 2**63, rows)})
+    query = (table, "k", "sum(v), min(v), max(v), count(*)" + locked)
     assert on_gpu(*query).sort_by("k") == aggregate(*query, ansi=False).sort_by("k")
 
 

@@ -206,7 +206,7 @@ static void a_small_table_grows_and_drains(void **state)
     (void)state;
     fill(10000);
     assert_like_cpu(on_gpu(&counters, 16 << 20), &data);
-    assert_true(counters.global_launches && counters.device_growths && counters.device_drains);
+    assert_true(counters.device_growths && counters.device_drains);
 }
 
 static void input_that_is_on_the_device(void **state)

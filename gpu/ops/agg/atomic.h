@@ -22,7 +22,7 @@
     AGG_ON(uint64_t, local, word, fetch_##op(value, order))
 #define agg_atomic_swap_if(local, word, expected, value)                                           \
     AGG_ON(uint64_t, local, word, compare_exchange_strong(*(expected), value, AGG_RELAXED))
-#define agg_pause() __nanosleep(32)
+#define agg_pause(nanoseconds) __nanosleep(nanoseconds)
 
 AGG_INLINE void agg_atomic_raise(bool local, uint64_t *word, uint64_t value)
 {
@@ -51,7 +51,7 @@ AGG_INLINE void agg_atomic_add_double(bool local, uint64_t *word, double value)
 #define agg_atomic_swap_if(local, word, expected, value)                                           \
     ((void)(local),                                                                                \
      __atomic_compare_exchange_n(word, expected, value, false, AGG_RELAXED, AGG_RELAXED))
-#define agg_pause() sched_yield()
+#define agg_pause(nanoseconds) ((void)(nanoseconds), sched_yield())
 
 AGG_INLINE void agg_atomic_raise(bool local, uint64_t *word, uint64_t value)
 {

@@ -174,6 +174,17 @@ static uint64_t plan_memory(struct agg_run *run, uint64_t host_bytes, uint64_t f
         agg_max(agg_min(quarter, host_bytes / device->lane_count), LEAST_LANE_BYTES));
 }
 
+/* Those that agg_atomic_merge declines. */
+static bool has_locked_state(const struct agg_layout *layout)
+{
+    for (int32_t s = 0; s < layout->state_count; s++) {
+        enum agg_op op = layout->states[s].op;
+        if (op == AGG_MOMENTS || op == AGG_WIDE_EXTREME || op == AGG_PICK)
+            return true;
+    }
+    return false;
+}
+
 int agg_device_open(struct agg_run *run, uint64_t host_bytes)
 {
     const struct workspace_options options = {run->config.gpu, run, agg_charge, agg_uncharge,
@@ -187,6 +198,7 @@ int agg_device_open(struct agg_run *run, uint64_t host_bytes)
         .gpu = run->config.gpu,
         .layout = run->plan->layout,
         .slot_bytes = 8 * ((uint64_t)run->plan->layout.row_words + 1),
+        .locks = has_locked_state(&run->plan->layout),
         .lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
     };
     if (SHARED_BYTES / device->slot_bytes >= 4)
@@ -352,7 +364,9 @@ static int add_staged(struct agg_worker *worker, struct agg_launch launch)
 
     for (;; launch.retry = true) {
         struct agg_readback result = {0};
-        launch.shared_slots = device->groups <= device->shared_slots ? device->shared_slots : 0;
+        /* One common key among many, null say, would put the whole GPU in line for its lock. */
+        bool shared = device->locks || device->groups <= device->shared_slots;
+        launch.shared_slots = shared ? device->shared_slots : 0;
         ++*(launch.shared_slots ? &counters->shared_launches : &counters->global_launches);
 
         pthread_rwlock_rdlock(&device->lock);

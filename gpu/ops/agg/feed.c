@@ -95,6 +95,22 @@ static bool bind_column(const struct agg_run *run, const struct agg_field *field
     return true;
 }
 
+static bool is_aligned(struct agg_type type, const void *data)
+{
+    bool words = type.storage == AGG_OFFSETS || type.storage == AGG_VIEWS ||
+                 (type.storage == AGG_FIXED && type.kind != AGG_STRING);
+    return !words || (uintptr_t)data % agg_clamp(type.width, 1, 8) == 0;
+}
+
+/* A misaligned load would end the CUDA context, and all other work in it. */
+static int check_alignment(struct agg_run *run, const struct agg_column *column)
+{
+    if (is_aligned(column->type, column->values.data) &&
+        is_aligned(column->index_type, column->indices.data))
+        return 0;
+    return agg_fail(run, -EINVAL, "a column on the device is misaligned; align buffers to 8 bytes");
+}
+
 static int bind_batch(struct agg_run *run, struct held_batch *batch)
 {
     const struct agg_plan *plan = run->plan;
@@ -108,7 +124,10 @@ static int bind_batch(struct agg_run *run, struct held_batch *batch)
     if (!fits)
         return agg_fail(run, -EINVAL,
                         "a batch does not match the input's schema; all must have the same types");
-    return 0;
+    int err = 0;
+    for (int32_t i = 0; i < plan->field_count && run->config.device_input && !err; i++)
+        err = check_alignment(run, &batch->columns[i]);
+    return err;
 }
 
 static int check_values(struct agg_run *run, const struct agg_column *column, int64_t first,

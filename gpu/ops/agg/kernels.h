@@ -17,7 +17,12 @@
 
 #define AGG_GLOBAL_PROBES 256
 #define AGG_SHARED_PROBES 8
-#define AGG_SHARED_MISSES 8 /* after so many keys that did not fit, a thread stops trying */
+#define AGG_SHARED_MISSES 8 /* after so many keys that did not fit, a thread offers no more */
+
+/* Nanoseconds. A lock in the global table may have 100,000 threads waiting for it. */
+#define AGG_FIRST_PAUSE 32U
+#define AGG_LONGEST_SHARED_PAUSE 1024U
+#define AGG_LONGEST_GLOBAL_PAUSE 32768U
 
 struct agg_thread {
     uint64_t in_block, block_size;
@@ -55,7 +60,7 @@ AGG_INLINE uint64_t *agg_seek(bool local, const struct agg_layout *layout, uint6
         uint64_t *slot = agg_slot(layout, slots, capacity, wanted.hash, probe);
         uint64_t control = agg_atomic_load(local, slot, AGG_ACQUIRE);
         if (control == AGG_CLAIMED) {
-            agg_pause();
+            agg_pause(AGG_FIRST_PAUSE);
         } else if (control) {
             if ((control & ~AGG_LOCKED) == agg_control(wanted.hash) &&
                 agg_key_equal(layout->key_words, layout->key_strings, wanted.key, wanted.stride,
@@ -89,6 +94,12 @@ AGG_INLINE bool agg_reserve_heap(const struct agg_device_table *table, uint64_t 
     return offset + bytes <= table->heap_bytes;
 }
 
+AGG_INLINE bool agg_is_full(const struct agg_device_table *table)
+{
+    return agg_atomic_load(false, &table->use->groups, AGG_RELAXED) >= table->capacity / 2 ||
+           agg_atomic_load(false, &table->use->heap_bytes, AGG_RELAXED) > table->heap_bytes;
+}
+
 /*
  * Finds or makes the key's slot in the global table, with `*room` for `extra` bytes of strings. A
  * new key takes both in one request, so that an empty table always admits some row whole.
@@ -100,7 +111,11 @@ AGG_INLINE uint64_t *agg_global_slot(const struct agg_launch *launch, struct agg
     const struct agg_device_table *table = &launch->table;
     bool claimed;
     uint64_t *slot = agg_seek(false, layout, table->slots, table->capacity, AGG_GLOBAL_PROBES,
-                              wanted, true, &claimed);
+                              wanted, false, &claimed);
+    /* In a full table, all threads with one key would claim its slot and give it up in turn. */
+    if (!slot && !agg_is_full(table))
+        slot = agg_seek(false, layout, table->slots, table->capacity, AGG_GLOBAL_PROBES, wanted,
+                        true, &claimed);
     if (!claimed)
         return slot && agg_reserve_heap(table, extra, room) ? slot : NULL;
 
@@ -108,8 +123,7 @@ AGG_INLINE uint64_t *agg_global_slot(const struct agg_launch *launch, struct agg
         struct agg_cell cell = {wanted.key[2 * s * wanted.stride], 0};
         extra += agg_heap_bytes(cell);
     }
-    if (agg_atomic_load(false, &table->use->groups, AGG_RELAXED) >= table->capacity / 2 ||
-        !agg_reserve_heap(table, extra, room)) {
+    if (!agg_reserve_heap(table, extra, room)) {
         agg_atomic_store(false, slot, 0, AGG_RELAXED);
         return NULL;
     }
@@ -121,14 +135,25 @@ AGG_INLINE uint64_t *agg_global_slot(const struct agg_launch *launch, struct agg
     return slot;
 }
 
+/* Atomics on one word queue up, and the holder's would queue behind those of every waiter. */
+AGG_INLINE void agg_lock_slot(bool local, uint64_t *slot)
+{
+    uint32_t pause = AGG_FIRST_PAUSE;
+    while (agg_atomic_load(local, slot, AGG_RELAXED) & AGG_LOCKED ||
+           agg_atomic(or, local, slot, AGG_LOCKED, AGG_ACQUIRE) & AGG_LOCKED) {
+        agg_pause(pause);
+        if (pause < (local ? AGG_LONGEST_SHARED_PAUSE : AGG_LONGEST_GLOBAL_PAUSE))
+            pause *= 2;
+    }
+}
+
 AGG_INLINE void agg_merge_into_slot(bool local, const struct agg_state *spec, uint64_t *slot,
                                     const uint64_t *from)
 {
     uint64_t *into = slot + 1 + spec->word;
     if (agg_atomic_merge(local, spec->op, into, from))
         return;
-    while (agg_atomic(or, local, slot, AGG_LOCKED, AGG_ACQUIRE) & AGG_LOCKED)
-        agg_pause();
+    agg_lock_slot(local, slot);
     agg_state_merge(spec, spec->op, into, from);
     agg_atomic(and, local, slot, ~AGG_LOCKED, AGG_RELEASE);
 }
@@ -170,7 +195,7 @@ AGG_INLINE bool agg_add_row(const struct agg_launch *launch, struct agg_thread t
                             int *chances)
 {
     const struct agg_layout *layout = &launch->layout;
-    uint64_t *key = launch->keys + thread.in_grid, *near = NULL;
+    uint64_t *key = launch->keys + thread.in_grid, *near = NULL, *slot = NULL;
     struct agg_wanted wanted = {key, (int64_t)thread.grid_size, 0};
     uint64_t extra = agg_value_heap_bytes(launch, row);
     uint8_t *room = NULL;
@@ -179,29 +204,27 @@ AGG_INLINE bool agg_add_row(const struct agg_launch *launch, struct agg_thread t
     agg_key_encode(layout, launch->columns, row, launch->projection, key, wanted.stride);
     wanted.hash =
         agg_key_hash(layout->key_words, layout->key_strings, key, wanted.stride, agg_hash_seed(0));
-    if (*chances)
+    if (launch->shared_slots)
         near = agg_seek(true, layout, thread.shared, launch->shared_slots, AGG_SHARED_PROBES,
                         wanted, false, &claimed);
-    if (near) {
-        if (!agg_reserve_heap(&launch->table, extra, &room))
-            return false;
-        agg_update_slot(true, launch, row, near, room);
-        return true;
-    }
-
-    uint64_t *slot = agg_global_slot(launch, wanted, extra, &room);
-    if (!slot)
+    if (near ? !agg_reserve_heap(&launch->table, extra, &room)
+             : !(slot = agg_global_slot(launch, wanted, extra, &room)))
         return false;
-    agg_update_slot(false, launch, row, slot, room);
-    if (!*chances)
-        return true;
-    near = agg_seek(true, layout, thread.shared, launch->shared_slots, AGG_SHARED_PROBES, wanted,
-                    true, &claimed);
-    *chances -= !near;
-    if (claimed) {
-        agg_fill_slot(layout, near, slot + 1, 1);
-        agg_atomic_store(true, near, agg_control(wanted.hash), AGG_RELEASE);
+
+    /* Every thread's first row comes this way, so even that one must stay in the block. */
+    if (!near && *chances) {
+        near = agg_seek(true, layout, thread.shared, launch->shared_slots, AGG_SHARED_PROBES,
+                        wanted, true, &claimed);
+        *chances -= !near;
+        if (claimed) {
+            agg_fill_slot(layout, near, slot + 1, 1);
+            agg_atomic_store(true, near, agg_control(wanted.hash), AGG_RELEASE);
+        }
     }
+    if (near)
+        agg_update_slot(true, launch, row, near, room);
+    else
+        agg_update_slot(false, launch, row, slot, room);
     return true;
 }
 

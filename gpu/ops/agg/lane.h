@@ -32,6 +32,7 @@ struct agg_device {
     uint64_t limit; /* for slots and heaps together */
     unsigned lane_count, most_blocks;
     uint64_t slice_rows, slot_bytes, shared_slots;
+    bool locks;                  /* some state is merged under its slot's lock */
     struct workspace *constants; /* the table's use, then the layout's arrays */
     struct agg_layout layout;
 
