@@ -181,9 +181,9 @@ int lore_dump(const struct lore_capture *capture, const struct lore_outcome *out
     struct lore_error error;
     json_t *manifest = start_manifest(capture, outcome, fired);
     sigset_t mask;
-    lore_hold_size_signal(&mask);
+    lore_hold_write_signals(&mask);
     int err = write_dump(capture, outcome, manifest, dump, &error);
-    lore_release_size_signal(&mask);
+    lore_release_write_signals(&mask);
     if (err && err != -EALREADY)
         lore_warn("%s was not dumped: %s", lore_title(capture->description).text, error.text);
     if (capture->token && outcome->state != LORE_UNFINISHED && err != -EALREADY) {

@@ -213,24 +213,31 @@ int lore_copy_range(int from, uint64_t offset, uint64_t size, int to)
     return 0;
 }
 
-static sigset_t size_signal(void)
+static sigset_t signal_set(int number)
 {
     sigset_t signals;
     sigemptyset(&signals);
-    sigaddset(&signals, SIGXFSZ);
+    sigaddset(&signals, number);
     return signals;
 }
 
-void lore_hold_size_signal(sigset_t *saved)
+void lore_hold_write_signals(sigset_t *saved)
 {
-    sigset_t signals = size_signal();
+    sigset_t signals = signal_set(SIGXFSZ);
+    sigaddset(&signals, SIGPIPE);
     pthread_sigmask(SIG_BLOCK, &signals, saved);
 }
 
-void lore_release_size_signal(const sigset_t *saved)
+static void discard_if_we_held_it(int number, const sigset_t *saved)
 {
-    sigset_t signals = size_signal();
-    if (!sigismember(saved, SIGXFSZ))
+    sigset_t signals = signal_set(number);
+    if (!sigismember(saved, number))
         sigtimedwait(&signals, NULL, &(struct timespec){0});
+}
+
+void lore_release_write_signals(const sigset_t *saved)
+{
+    discard_if_we_held_it(SIGXFSZ, saved);
+    discard_if_we_held_it(SIGPIPE, saved);
     pthread_sigmask(SIG_SETMASK, saved, NULL);
 }

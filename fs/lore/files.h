@@ -36,6 +36,6 @@ int lore_copy_range(int from, uint64_t offset, uint64_t size, int to);
 /* Closes `fd` unless it is negative. */
 void lore_close(int fd);
 
-/* In between, passing `ulimit -f` fails this thread's write and does not kill the task. */
-void lore_hold_size_signal(sigset_t *saved);
-void lore_release_size_signal(const sigset_t *saved);
+/* In between, `ulimit -f` or a closed pipe fails this thread's write, and kills nobody. */
+void lore_hold_write_signals(sigset_t *saved);
+void lore_release_write_signals(const sigset_t *saved);

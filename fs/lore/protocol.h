@@ -17,6 +17,7 @@
  *   get keep.TOKEN.SLOT   keeps this nameless file alive in a lore_slot
  *   get forget.TOKEN.SLOT lets it go
  *   get freeze.TOKEN      snapshots the outputs as they are now
+ *   get thaw.TOKEN        drops those snapshots
  *   get list.TOKEN.FROM   lore_listing records of the watched files, from that hold on
  *   set restore.TOKEN.N   fills this empty file from hold N
  *   set recover.TOKEN.SLOT  fills this empty file from a kept file

@@ -312,9 +312,14 @@ static void record_from_memory(struct spillfs_lore_task *task, int input, const 
     uint64_t offset = 0;
     sigset_t mask;
     pthread_mutex_lock(&task->spool_lock);
-    lore_hold_size_signal(&mask);
+    /* An emptied spool must stay empty: an unfinished dump may still be reading old offsets. */
+    if (!can_record(task)) {
+        pthread_mutex_unlock(&task->spool_lock);
+        return;
+    }
+    lore_hold_write_signals(&mask);
     const char *problem = append(task, source, &offset, &error);
-    lore_release_size_signal(&mask);
+    lore_release_write_signals(&mask);
     if (problem) {
         give_up(task, "its batches", problem);
         if (task->capture.spool >= 0 && !ftruncate(task->capture.spool, 0))

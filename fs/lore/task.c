@@ -25,12 +25,37 @@ static _Thread_local unsigned entered_count;
 
 static bool is_ours(const struct spillfs_lore_task *task)
 {
-    return task && task->process == getpid();
+    return task && task->process == getpid() && !task->ending;
+}
+
+static void unreference(struct spillfs_lore_task *task)
+{
+    if (--task->references)
+        return;
+    pthread_cond_destroy(&task->wake);
+    pthread_mutex_destroy(&task->lock);
+    pthread_mutex_destroy(&task->spool_lock);
+    free(task);
+}
+
+/* A task may be ended on one thread, as by an exception, before another has left it. */
+static void forget_ended_tasks(void)
+{
+    unsigned kept = 0;
+    for (unsigned i = 0; i < entered_count; i++)
+        if (entered[i]->ending)
+            unreference(entered[i]);
+        else
+            entered[kept++] = entered[i];
+    entered_count = kept;
 }
 
 struct spillfs_lore_task *lore_current(void)
 {
-    return entered_count && is_ours(entered[entered_count - 1]) ? entered[entered_count - 1] : NULL;
+    for (unsigned i = entered_count; i--;)
+        if (is_ours(entered[i]))
+            return entered[i];
+    return NULL;
 }
 
 static unsigned place_of(const struct spillfs_lore_task *task)
@@ -43,8 +68,12 @@ static unsigned place_of(const struct spillfs_lore_task *task)
 
 void spillfs_lore_enter(struct spillfs_lore_task *task)
 {
-    if (!is_ours(task) || place_of(task) < entered_count || entered_count == MAX_NESTING)
+    if (!is_ours(task))
         return;
+    forget_ended_tasks();
+    if (place_of(task) < entered_count || entered_count == MAX_NESTING)
+        return;
+    task->references++;
     entered[entered_count++] = task;
     if (task->capture.token && task->watch == LORE_WATCH_THREADS)
         lore_ask(task->capture.mount.root, "enter", task->capture.token, 0, NULL);
@@ -59,12 +88,11 @@ void spillfs_lore_leave(struct spillfs_lore_task *task)
         return;
     for (entered_count--; place < entered_count; place++)
         entered[place] = entered[place + 1];
-    if (!is_ours(task))
-        return;
-    if (lore_is_profiled(task))
+    if (is_ours(task) && lore_is_profiled(task))
         gpu_range_pop();
-    if (task->capture.token && task->watch == LORE_WATCH_THREADS)
+    if (is_ours(task) && task->capture.token && task->watch == LORE_WATCH_THREADS)
         lore_ask(task->capture.mount.root, "leave", task->capture.token, 0, NULL);
+    unreference(task);
 }
 
 static bool watches_files(struct spillfs_lore_task *task)
@@ -105,7 +133,10 @@ bool lore_task_lock(struct spillfs_lore_task *task)
     if (!is_ours(task) || task->trace_only)
         return false;
     pthread_mutex_lock(&task->lock);
-    return true;
+    if (!task->ending)
+        return true;
+    pthread_mutex_unlock(&task->lock);
+    return false;
 }
 
 void lore_task_journal(struct spillfs_lore_task *task, json_t *entry)
@@ -116,14 +147,14 @@ void lore_task_journal(struct spillfs_lore_task *task, json_t *entry)
         sigset_t mask;
         if (line)
             line[length] = '\n';
-        lore_hold_size_signal(&mask);
+        lore_hold_write_signals(&mask);
         if (!line || lore_write_all(task->journal, line, length + 1)) {
             /* With an entry missing, it would make a dump that only looks complete. */
             lore_ask(task->journal, "forget", task->capture.token, LORE_SLOT_JOURNAL, NULL);
             close(task->journal);
             task->journal = -1;
         }
-        lore_release_size_signal(&mask);
+        lore_release_write_signals(&mask);
         free(line);
     }
     json_decref(entry);
@@ -147,6 +178,9 @@ static void dump_unfinished(struct spillfs_lore_task *task)
 
     char *dump = NULL;
     lore_dump(&copy, &(struct lore_outcome){.state = LORE_UNFINISHED, .end = lore_now()}, &dump);
+    /* The task goes on, and the files that it deletes must give their space back. */
+    if (copy.token)
+        lore_ask(copy.mount.root, "thaw", copy.token, 0, NULL);
     if (dump) {
         pthread_mutex_lock(&task->lock);
         task->capture.may_have_dump = true;
@@ -238,6 +272,7 @@ static struct spillfs_lore_task *new_task(void)
     if (!task)
         return NULL;
     task->process = getpid();
+    task->references = 1;
     task->capture.mount = LORE_NO_MOUNT;
     task->capture.spool = task->capture.trace = task->journal = -1;
     pthread_condattr_t attributes;
@@ -255,22 +290,23 @@ static void free_task(struct spillfs_lore_task *task)
     struct lore_capture *capture = &task->capture;
     json_t *item;
     size_t index;
+    task->ending = true;
+    pthread_mutex_lock(&task->spool_lock);
     json_array_foreach (capture->items, index, item)
         if (json_object_get(item, "fd"))
             close((int)lore_integer(item, "fd"));
     lore_close(task->journal);
     lore_close(capture->spool);
     lore_close(capture->trace);
+    capture->spool = capture->trace = task->journal = -1;
     if (capture->token)
         lore_ask(capture->mount.root, "end", capture->token, 0, NULL);
     lore_mount_close(&capture->mount);
     json_decref(capture->description);
     json_decref(capture->plan);
     json_decref(capture->items);
-    pthread_cond_destroy(&task->wake);
-    pthread_mutex_destroy(&task->lock);
-    pthread_mutex_destroy(&task->spool_lock);
-    free(task);
+    pthread_mutex_unlock(&task->spool_lock);
+    unreference(task);
 }
 
 struct spillfs_lore_task *lore_task_begin_trace_only(void)
@@ -402,8 +438,9 @@ int lore_task_end(struct spillfs_lore_task *task, struct lore_outcome outcome, c
     int result = 0;
     if (dump)
         *dump = NULL;
+    bool ours = is_ours(task);
     spillfs_lore_leave(task);
-    if (!is_ours(task))
+    if (!ours)
         return 0;
     if (lore_task_lock(task)) {
         task->ending = true;

@@ -11,13 +11,15 @@
 #include "fs/lore/record.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 
 /* Set for the processes of `lore run` and of a replay. The value is the task's title. */
 #define LORE_TASK_VARIABLE "SPILLFS_LORE_TASK"
 #define LORE_REPLAY_VARIABLE "SPILLFS_LORE_REPLAY"
 
 struct spillfs_lore_task {
-    pid_t process; /* a forked child inherits the task, but it is not its own */
+    pid_t process;          /* a forked child inherits the task, but it is not its own */
+    atomic_uint references; /* its owner, and each thread that has entered it */
     enum lore_watch watch;
     struct lore_title title;
     bool trace_only; /* it adds spans to a task in another process, and is never dumped */
@@ -26,7 +28,8 @@ struct spillfs_lore_task {
     struct lore_capture capture; /* its JSON and its spool are under the lock */
     int journal;
     unsigned open_files;
-    bool claimed, ending;
+    bool claimed;
+    atomic_bool ending; /* set under the lock; nothing is recorded from then on */
     pthread_cond_t wake;
     pthread_t watchdog;
     bool has_watchdog;

@@ -1,5 +1,7 @@
 #include "fs/lore/text.h"
 
+#include "fs/lore/files.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -36,7 +38,10 @@ void lore_warn(const char *format, ...)
     vsnprintf(line, sizeof line, format, arguments);
     va_end(arguments);
     lore_replace_controls(line);
+    sigset_t mask;
+    lore_hold_write_signals(&mask);
     fprintf(stderr, "spillfs: %s\n", line);
+    lore_release_write_signals(&mask);
 }
 
 char *lore_format(const char *format, ...)

@@ -57,8 +57,12 @@ void lore_trace_add(int trace, const char *category, const char *name, uint64_t 
     struct span span = {.start = start, .end = end < start ? start : end, .thread = gettid()};
     copy_label(span.category, sizeof span.category, category);
     copy_label(span.name, sizeof span.name, name);
-    if (lseek(trace, 0, SEEK_END) < (off_t)(MAX_SPANS * sizeof span))
-        lore_write_all(trace, &span, sizeof span);
+    if (lseek(trace, 0, SEEK_END) >= (off_t)(MAX_SPANS * sizeof span))
+        return;
+    sigset_t mask;
+    lore_hold_write_signals(&mask);
+    lore_write_all(trace, &span, sizeof span);
+    lore_release_write_signals(&mask);
 }
 
 static int compare_tracks(const struct span *a, const struct span *b)

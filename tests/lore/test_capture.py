@@ -19,6 +19,7 @@ from tests.lore.dumps import (
     lore_run,
     manifest,
     place,
+    running,
     running_task,
     task_words,
 )
@@ -219,6 +220,27 @@ def test_a_file_size_limit_fails_only_the_dump(mount, tmp_path):
     result = run("sh", "-c", 'ulimit -f 64; exec "$@"', "sh", SPILLFS, *words, cwd=mount)
     assert_refused(result, "File too large", status=0)
     assert os.listdir(tmp_path) == []
+
+
+def test_a_refused_unfinished_dump_keeps_no_deleted_file(mount, tmp_path):
+    script = "head -c 8M /dev/urandom > temp; echo; read go; rm temp; echo; read go"
+    with open(tmp_path / "errors", "wb") as errors:
+        words = task_words(script, "--slower-than", "2s", "--max-size", "1")
+        with running(SPILLFS, *words, cwd=mount, stderr=errors) as task:
+            task.stdout.readline()
+            eventually(lambda: "not dumped" in (tmp_path / "errors").read_text(), "the refusal")
+            os.write(task.stdin.fileno(), b"go\n")
+            task.stdout.readline()
+            eventually(lambda: buffer_bytes(mount) < 4 * MIB, "the file to be freed")
+            task.communicate(b"go\n")
+
+
+def test_a_warning_that_nobody_reads_does_not_kill_the_task(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = task_words("exit 5", "--failed", "--mount", tmp_path / "absent", "--out", tmp_path)
+    with open(writer, "wb") as errors, running(SPILLFS, *words, stderr=errors) as task:
+        assert task.wait() == 5
 
 
 def test_a_dead_writers_draft_is_cleared_away(mount):

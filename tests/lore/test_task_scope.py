@@ -5,13 +5,14 @@ import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pyarrow as pa
 import pytest
 
 import spillfs
-from spillfs import lore
+from spillfs import agg, lore
 from tests.lore.dumps import (
     all_dumps,
     assert_replays,
@@ -97,6 +98,39 @@ def test_tasks_on_threads_never_mix(mount):
     for number in range(4):
         found = sorted(files(place(mount, 7, number) / "input-0"))
         assert found == [f"child-{number}", f"own-{number}", f"worker-{number}"]
+
+
+def test_a_task_may_end_before_its_worker_has_left(mount):
+    table = pa.table({"key": [1, 1]})
+    with ThreadPoolExecutor(1) as worker:
+        # More than a thread can be inside at once.
+        for number in range(20):
+            with lore.task(7, number, failed=True, mount=mount) as scope:
+                inside = scope.entered()
+                worker.submit(inside.__enter__).result()
+            worker.submit(inside.__exit__, None, None, None).result()
+            assert worker.submit(agg.aggregate, table, "key", "count(*)").result().num_rows == 1
+
+        def read_in_a_task():
+            with lore.task(8, 0, select="8", mount=mount):
+                (mount / "in").read_bytes()
+
+        put(mount / "in", b"data")
+        worker.submit(read_in_a_task).result()
+    assert files(place(mount, 8, 0) / "input-0") == {"in": b"data"}
+
+
+def test_a_trace_past_the_file_size_limit_does_not_kill_the_task(mount):
+    program = """if True:
+        import resource, signal, spillfs
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        with spillfs.lore.task(7, 3, failed=True, profile=True) as task:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+            for _ in range(100):
+                with task.span("step"):
+                    pass
+        print("done")"""
+    assert run(sys.executable, "-c", program, cwd=mount).stdout == "done\n"
 
 
 def test_a_process_started_before_the_task_is_not_part_of_it(mount):

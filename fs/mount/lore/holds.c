@@ -209,11 +209,18 @@ static bool moved_with_directory(struct fs *fs, struct task *task, const struct 
     return moved;
 }
 
-int task_freeze_outputs(struct fs *fs, struct task *task, struct wait *wait)
+void task_thaw_outputs(struct task *task)
 {
     for (size_t i = 0; i < task->hold_count; i++)
         if (task->holds[i].role == LORE_ROLE_OUTPUT || task->holds[i].role >= LORE_ROLE_MOVED_FROM)
             drop_hold(&task->holds[i]);
+}
+
+int task_freeze_outputs(struct fs *fs, struct task *task, struct wait *wait)
+{
+    if (task->error)
+        return task->error;
+    task_thaw_outputs(task);
     struct moved_directory *moved;
     list_for_each (moved, &task->moved_directories, link) {
         add_hold(task, (struct hold){.role = LORE_ROLE_MOVED_FROM, .path = strdup(moved->path)},
@@ -226,7 +233,9 @@ int task_freeze_outputs(struct fs *fs, struct task *task, struct wait *wait)
     for (struct touched *touched; (touched = idmap_next(&task->touched, &position));)
         if (touched->written || moved_with_directory(fs, task, touched))
             freeze_output(fs, task, touched, wait);
-    return task->error;
+    int err = task->error;
+    task->error = 0; /* a later dump takes the outputs anew */
+    return err;
 }
 
 ssize_t task_list(const struct task *task, uint64_t from, char *reply)

@@ -34,7 +34,8 @@ static pid_t field(const struct status *status, const char *label)
     return line ? (pid_t)strtol(line + strlen(label), NULL, 10) : 0;
 }
 
-size_t process_lineage(pid_t thread, pid_t lineage[MAX_LINEAGE])
+/* `broken_at` is the process that could not be read, or 0. */
+static size_t walk_lineage(pid_t thread, pid_t lineage[MAX_LINEAGE], pid_t *broken_at)
 {
     struct status status;
     size_t count = 0;
@@ -42,7 +43,18 @@ size_t process_lineage(pid_t thread, pid_t lineage[MAX_LINEAGE])
         lineage[count++] = field(&status, "\nTgid:");
         thread = field(&status, "\nPPid:");
     }
+    *broken_at = count < MAX_LINEAGE ? thread : 0;
     return count;
+}
+
+/* An ancestor that ends during the walk breaks it, and its children then have a new parent. */
+size_t process_lineage(pid_t thread, pid_t lineage[MAX_LINEAGE])
+{
+    for (pid_t broken_at, earlier = 0;; earlier = broken_at) {
+        size_t count = walk_lineage(thread, lineage, &broken_at);
+        if (!broken_at || broken_at == earlier)
+            return count;
+    }
 }
 
 pid_t process_of(pid_t thread)

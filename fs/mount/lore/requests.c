@@ -164,6 +164,10 @@ static ssize_t get_under_task_lock(struct fs *fs, struct task *task, const struc
         return keep(fs, task, request->b, is(request, "keep") ? call->node : NULL);
     if (is(request, "freeze"))
         return task_freeze_outputs(fs, task, call->wait);
+    if (is(request, "thaw")) {
+        task_thaw_outputs(task);
+        return 0;
+    }
     if (is(request, "list"))
         return task_list(task, request->b, reply);
     if (!is(request, "track"))

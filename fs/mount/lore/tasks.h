@@ -83,5 +83,6 @@ int64_t task_hold(struct task *task, struct node *node, struct wait *wait);
 void task_note(struct fs *fs, struct task *task, struct node *node, enum lore_access access,
                int flags, struct wait *wait);
 int task_freeze_outputs(struct fs *fs, struct task *task, struct wait *wait);
+void task_thaw_outputs(struct task *task);
 ssize_t task_list(const struct task *task, uint64_t from, char *reply);
 void task_drop_holds(struct task *task);
