@@ -29,8 +29,8 @@ override CFLAGS += -std=gnu11 -Wall -Wextra -Werror -fPIC -fvisibility=hidden -p
 sources = $(sort $(shell find $(1) -name '*.c' 2>/dev/null))
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 
-LIBRARY_OBJECTS := $(call objects,$(call sources,gpu fs/common fs/client fs/lore))
-DAEMON_OBJECTS := $(call objects,$(call sources,meta tiers fs/mount))
+LIBRARY_OBJECTS := $(call objects,$(call sources,gpu fs/common fs/client fs/lore) tiers/machine.c)
+DAEMON_OBJECTS := $(filter-out $(LIBRARY_OBJECTS),$(call objects,$(call sources,meta tiers fs/mount)))
 CLI_OBJECTS := $(call objects,$(call sources,fs/cli))
 LIBRARY_LIBS := -lzstd -llz4 -lxxhash -ljansson -ldl -lm
 DAEMON_LIBS := -llmdb $(FUSE_LIBS)

@@ -89,8 +89,7 @@ static int set_host_quota(struct account *account, uint64_t quota, struct wait *
 {
     struct tiers *tiers = account->tiers;
     bool is_root = !account->parent, growing = quota > account->host_quota;
-    if (quota < (is_root ? MIN_HOST_QUOTA : CHUNK_BYTES) ||
-        (is_root && quota > host_memory_total()))
+    if (quota < (is_root ? MIN_HOST_QUOTA : CHUNK_BYTES) || (is_root && quota > machine_memory()))
         return -EINVAL;
     if (account->limit != account->host_quota)
         return -EBUSY;

@@ -4,7 +4,6 @@
 
 #include <errno.h>
 #include <inttypes.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -70,9 +69,7 @@ static struct tiers *engine_new(const struct tiers_config *config)
     list_init(&tiers->open_files);
     list_init(&tiers->lingering);
     list_init(&tiers->prefetches);
-    cpu_set_t cores;
-    tiers->cores =
-        sched_getaffinity(0, sizeof cores, &cores) == 0 ? (unsigned)CPU_COUNT(&cores) : 2;
+    tiers->cores = machine_usable_cores();
     tiers->config = *config;
     tiers->ticks = clock_now(); /* past any ticket that a dead daemon's clients still hold */
     tiers->state = (struct state){.directory = -1, .data = -1};

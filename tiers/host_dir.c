@@ -3,6 +3,7 @@
  * names it and a generation; its own `owner` file must agree before a new daemon adopts it.
  */
 #include "tiers/files.h"
+#include "tiers/machine.h"
 #include "tiers/state.h"
 
 #include <errno.h>
@@ -28,38 +29,6 @@ static struct path inside(const char *folder, const char *name)
     struct path path;
     snprintf(path.text, sizeof path.text, "%s/%s", folder, name);
     return path;
-}
-
-static uint64_t cgroup_limit(const char *root, char *group, const char *file)
-{
-    uint64_t least = UINT64_MAX;
-    for (char *end = group + strlen(group); end; end = strrchr(group, '/')) {
-        char path[2 * PATH_MAX], text[32];
-        *end = '\0';
-        snprintf(path, sizeof path, "%s%s/%s", root, group, file);
-        uint64_t limit =
-            read_small_file(AT_FDCWD, path, text, sizeof text) > 0 ? strtoull(text, NULL, 10) : 0;
-        if (limit && limit < least)
-            least = limit;
-    }
-    return least;
-}
-
-uint64_t host_memory_total(void)
-{
-    uint64_t memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
-    char groups[PATH_MAX] = "", *rest = groups;
-    read_small_file(AT_FDCWD, "/proc/self/cgroup", groups, sizeof groups);
-    for (char *line; (line = strsep(&rest, "\n"));) {
-        char *controller = strstr(line, ":memory:");
-        uint64_t limit = UINT64_MAX;
-        if (controller)
-            limit = cgroup_limit("/sys/fs/cgroup/memory", controller + 8, "memory.limit_in_bytes");
-        else if (strncmp(line, "0::", 3) == 0)
-            limit = cgroup_limit("/sys/fs/cgroup", line + 3, "memory.max");
-        memory = limit < memory ? limit : memory;
-    }
-    return memory;
 }
 
 /* A copy of the state directory has another inode, so it cannot take the original's RAM. */
@@ -233,7 +202,7 @@ int host_dir_prepare(struct state *state, struct tiers_config *config, struct fa
     state->own_tmpfs = outer.st_dev != inner.st_dev;
     uint64_t total = (uint64_t)space.f_blocks * space.f_frsize;
     if (!config->host_quota) {
-        uint64_t quota = host_memory_total() / 4;
+        uint64_t quota = machine_memory() / 4;
         if (!state->own_tmpfs && total && quota > total / 2)
             quota = total / 2;
         config->host_quota = quota > MIN_HOST_QUOTA ? quota & ~(CHUNK_BYTES - 1) : MIN_HOST_QUOTA;

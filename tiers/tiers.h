@@ -8,6 +8,7 @@
 #pragma once
 
 #include "tiers/log.h"
+#include "tiers/machine.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -84,8 +85,6 @@ int tiers_start(struct tiers *tiers, struct failure *failure);
 /* With `save`, puts everything on disk and gives the RAM back. Otherwise, or if that fails, the
  * host tier stays for the next daemon to adopt. Frees the engine and its buffers. */
 int tiers_close(struct tiers *tiers, bool save);
-
-uint64_t host_memory_total(void); /* RAM, or this process's cgroup limit if that is less */
 
 struct catalog *tiers_catalog(struct tiers *tiers);
 /* Makes the catalog, and every buffer that is wholly on disk, durable. */

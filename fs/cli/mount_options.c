@@ -67,7 +67,7 @@ static int bad_value(const char *name, const char *value, const char *expected)
 
 static int set_size(struct mount_options *options, const struct option *flag, const char *value)
 {
-    uint64_t bytes, memory = host_memory_total();
+    uint64_t bytes, memory = machine_memory();
     if (parse_size(value, memory, &bytes) != 0)
         return bad_value(flag->name, value, "a size; try 512M, 1.5G or 20%");
     if (flag->val == DISK_QUOTA)

@@ -217,8 +217,9 @@ void inspect_read(fuse_req_t request, size_t size, off_t offset, struct fuse_fil
 {
     const struct contents *contents = handle_of(file);
     size_t from = (size_t)offset < contents->size ? (size_t)offset : contents->size;
-    fuse_reply_buf(request, contents->bytes + from,
-                   size < contents->size - from ? size : contents->size - from);
+    size = size < contents->size - from ? size : contents->size - from;
+    /* From a copy: the reply lets the reader close the file, which frees `contents`. */
+    fuse_reply_buf(request, memcpy(request_scratch(), contents->bytes + from, size), size);
 }
 
 void inspect_readdir(struct listing *listing, off_t offset, struct fuse_file_info *file)

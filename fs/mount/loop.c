@@ -310,11 +310,9 @@ static void *serve(void *context)
 int loop_start(struct fs *fs, int ended_event, int ready_event)
 {
     struct request_loop *loop = fs->loop = calloc(1, sizeof *loop);
-    cpu_set_t cores;
     if (!loop)
         return -ENOMEM;
-    unsigned count =
-        sched_getaffinity(0, sizeof cores, &cores) == 0 ? (unsigned)CPU_COUNT(&cores) : 1;
+    unsigned count = machine_usable_cores();
     pthread_mutex_init(&loop->lock, NULL);
     pthread_cond_init(&loop->summons, NULL);
     pthread_cond_init(&loop->ended, NULL);

@@ -60,6 +60,19 @@ static void on_init(void *context, struct fuse_conn_info *connection)
 #endif
 }
 
+#ifdef __SANITIZE_ADDRESS__
+/* libfuse 3.18 never frees its copy of a /dev/fd/N mountpoint. */
+__attribute__((visibility("default"))) const char *__lsan_default_suppressions(void)
+{
+    return "leak:fuse_session_mount";
+}
+
+__attribute__((visibility("default"))) const char *__lsan_default_options(void)
+{
+    return "print_suppressions=0";
+}
+#endif
+
 static int open_session(struct fs *fs, struct failure *failure)
 {
     struct fuse_lowlevel_ops operations = {.init = on_init};

@@ -161,7 +161,7 @@ static int set_quota(struct fs *fs, const struct xattr_call *call, int which, co
     account_usage(tiers_root_account(fs->tiers), usage);
     uint64_t quota = NO_QUOTA, total = usage[which].quota;
     if (call->node->inode == ROOT_INODE)
-        total = which == TIER_HOST ? host_memory_total()
+        total = which == TIER_HOST ? machine_memory()
                                    : usage[which].used + tiers_disk_available(fs->tiers);
     if (strcmp(text, "none") != 0 && parse_size(text, total, &quota) != 0)
         return -EINVAL;

@@ -1,10 +1,7 @@
-/* What this process may use of the machine, for operators' defaults. */
+/* What an operator uses of the machine by default. */
 #pragma once
 
-#include <stdint.h>
-
-/* The RAM, or the limit of the process's control group if that is less. */
-uint64_t machine_memory(void);
+#include "tiers/machine.h"
 
 /* $SPILLFS_THREADS, else the cores that the process may run on. */
 unsigned machine_cores(void);
