@@ -193,27 +193,38 @@ uint64_t account_pin_budget(struct account *account, enum tier tier)
     return budget;
 }
 
+static void uncharge_host(struct account *account, int64_t bytes)
+{
+    ledger_add(account, &(struct totals){.host = bytes, .pinned = bytes, .workspaces = bytes}, -1);
+}
+
+/* A chunk at a time, or writers would take each one as it came free and never leave enough. */
 static int charge_host(struct account *account, uint64_t bytes, struct wait *wait)
 {
-    const struct totals pin = {.pinned = (int64_t)bytes, .promised = (int64_t)bytes};
-    const struct totals memory = {
-        .host = (int64_t)bytes, .workspaces = (int64_t)bytes, .promised = -(int64_t)bytes};
     views_probe(account->tiers, NULL);
     int error = ledger_may_pin(account, bytes, bytes);
     if (error)
         return error;
-    ledger_add(account, &pin, 1);
-    while (!error && !ledger_has_room(account, bytes))
-        error = evict_wait_for_room(account, bytes, wait);
-    wait_progress(account->tiers, wait);
-    if (error) {
-        ledger_add(account, &pin, -1);
-        engine_pins_changed(account->tiers);
-        return error;
+    int64_t left = (int64_t)bytes;
+    ledger_add(account, &(struct totals){.pinned = left, .promised = left}, 1);
+    while (!error && left) {
+        int64_t piece = (int64_t)min_u64((uint64_t)left, CHUNK_BYTES);
+        if (!ledger_has_room(account, (uint64_t)piece)) {
+            error = evict_wait_for_room(account, (uint64_t)piece, wait);
+            continue;
+        }
+        ledger_add(account,
+                   &(struct totals){.host = piece, .workspaces = piece, .promised = -piece}, 1);
+        left -= piece;
+        wait_progress(account->tiers, wait);
     }
-    ledger_add(account, &memory, 1);
+    if (error) {
+        ledger_add(account, &(struct totals){.pinned = left, .promised = left}, -1);
+        uncharge_host(account, (int64_t)bytes - left);
+        engine_pins_changed(account->tiers);
+    }
     evict_consider(account);
-    return 0;
+    return error;
 }
 
 int account_charge(struct account *account, enum tier tier, uint64_t bytes, struct wait *wait)
@@ -230,10 +241,9 @@ int account_charge(struct account *account, enum tier tier, uint64_t bytes, stru
 void account_uncharge(struct account *account, enum tier tier, uint64_t bytes)
 {
     struct tiers *tiers = account->tiers;
-    const int64_t all = (int64_t)bytes;
     engine_lock(tiers);
     if (tier == TIER_HOST)
-        ledger_add(account, &(struct totals){.host = all, .pinned = all, .workspaces = all}, -1);
+        uncharge_host(account, (int64_t)bytes);
     else if (tiers->device)
         device_uncharge(tiers, bytes);
     engine_pins_changed(tiers);

@@ -71,7 +71,8 @@ static struct tiers *engine_new(const struct tiers_config *config)
     list_init(&tiers->prefetches);
     tiers->cores = machine_usable_cores();
     tiers->config = *config;
-    tiers->ticks = clock_now(); /* past any ticket that a dead daemon's clients still hold */
+    tiers->ticks = MAX_BUFFER_BYTES +
+                   clock_now(); /* past any ticket that a dead daemon's clients still hold */
     tiers->state = (struct state){.directory = -1, .data = -1};
     if ((tiers->root = ledger_new_account(tiers, NULL)))
         return tiers;

@@ -162,6 +162,18 @@ bool host_is_shared(struct buffer *buffer)
     return shared;
 }
 
+int host_mark_viewed(struct buffer *buffer, bool viewed)
+{
+    mode_t mode = viewed ? S_IRWXU : S_IRUSR | S_IWUSR;
+    return fchmodat(tiers_of(buffer)->state.data, name_of(buffer).text, mode, 0) ? -errno : 0;
+}
+
+bool host_is_marked_viewed(const struct buffer *buffer)
+{
+    struct stat status;
+    return host_stat(buffer, &status) != 0 || status.st_mode & S_IXUSR;
+}
+
 bool host_can_probe(struct tiers *tiers)
 {
     int descriptor = openat(tiers->state.data, "probe", O_RDWR | O_CREAT | O_CLOEXEC, 0600);

@@ -105,6 +105,7 @@ struct buffer {
     uint32_t charged;           /* chunks that take host memory */
     uint32_t views;
     bool claimed : 1;  /* one thread is changing its bytes or size: see buffer_claim_change */
+    bool syncing : 1;  /* that thread is an fsync */
     bool frozen : 1;   /* no hold or move may start */
     bool has_file : 1; /* in the host tier */
     bool has_record : 1, lost : 1, deleting : 1;
@@ -120,6 +121,7 @@ struct view {
     uint32_t first, end; /* chunks */
     bool writable;
     bool whole;
+    bool marked;    /* see host_mark_viewed */
     bool inherited; /* it need not cover the buffer: a dead daemon's, or not established yet */
     uint64_t cheap_bytes; /* its part of tiers->cheap_view_bytes */
     uint32_t handles;     /* of a whole view */
@@ -329,6 +331,9 @@ void host_forget(struct buffer *buffer);           /* closes it, and leaves the 
 int host_reopen(struct buffer *buffer, int flags); /* a new description */
 bool host_is_shared(struct buffer *buffer);        /* the lease probe; true when in doubt */
 int host_stat(const struct buffer *buffer, struct stat *status);
+/* Tells the next daemon whether the kernel may be mapping all of a file of several chunks. */
+int host_mark_viewed(struct buffer *buffer, bool viewed);
+bool host_is_marked_viewed(const struct buffer *buffer);
 bool host_can_probe(struct tiers *tiers);
 /* These need no lock. */
 int host_allocate(int descriptor, uint32_t index, uint32_t bytes);
@@ -467,6 +472,7 @@ int view_load_chunks(struct buffer *buffer, uint32_t first, uint32_t end, bool w
                      struct wait *wait);
 struct view *view_new(struct buffer *buffer, enum tier tier);
 void view_linger(struct view *view); /* frees it once its mappings are gone; may drop the lock */
+bool chunk_is_exported(const struct chunk *chunk); /* by this daemon or a dead one */
 void view_probe_later(struct view *view);
 void view_free(struct view *view); /* may drop the lock */
 /* Pins what the buffer's reach has gained since `former`. */

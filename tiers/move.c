@@ -56,10 +56,12 @@ int buffer_sync(struct buffer *buffer, struct wait *wait)
     int error = buffer->lost ? -EIO : buffer_claim_change(buffer, wait);
     if (!error) {
         uint64_t errors_before = tiers->counters.checkpoint_errors;
+        buffer->syncing = true;
         error = save_all(buffer, wait);
         if (!error)
             error = checkpoint_since(tiers, errors_before, wait);
         dirty_mapped_chunks(buffer);
+        buffer->syncing = false;
         buffer_end_change(buffer);
     }
     engine_unlock(tiers);
@@ -72,6 +74,7 @@ struct everything {
     size_t count, next;
     struct wait *wait;
     int error;
+    bool given_up;
 };
 
 static void *save_buffers(void *context)
@@ -79,7 +82,8 @@ static void *save_buffers(void *context)
     struct everything *all = context;
     struct wait wait = {.parent = all->wait};
     engine_lock(all->tiers);
-    while (!all->error && all->next < all->count) {
+    /* One buffer that cannot be saved, over its tenant's quota say, must not cost the others. */
+    while (!all->given_up && all->next < all->count) {
         struct buffer *buffer = idmap_find(&all->tiers->buffers, all->ids[all->next++]);
         if (!buffer || !buffer->references || buffer->deleting)
             continue;
@@ -91,6 +95,7 @@ static void *save_buffers(void *context)
         }
         wait_progress(all->tiers, &wait);
         all->error = all->error ? all->error : error;
+        all->given_up |= error == -EINTR || error == -ETIMEDOUT;
         buffer_unreference(buffer);
     }
     engine_unlock(all->tiers);

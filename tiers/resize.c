@@ -4,6 +4,8 @@
 #include <errno.h>
 #include <sys/mman.h>
 
+#define PIN_GRACE (300 * MILLISECOND)
+
 static int preserve_before_change(struct buffer *buffer, uint32_t first, uint32_t end,
                                   struct wait *wait)
 {
@@ -32,8 +34,11 @@ static int top_up_tail(struct buffer *buffer, uint64_t size, struct wait *wait)
         return 0;
     uint32_t more = tail->charge && cost > tail->charge ? cost - tail->charge : 0;
     uint32_t more_pinned = tail->pins && cost > tail->pin_charge ? cost - tail->pin_charge : 0;
-    if (more_pinned && ledger_may_pin(buffer->account, more_pinned, more_pinned))
-        return -ENOSPC;
+    int refusal = more_pinned ? ledger_may_pin(buffer->account, more_pinned, more_pinned) : 0;
+    if (!refusal && more && state_is_unsaved(tail->state))
+        refusal = evict_admit_dirty(buffer->account, more, wait);
+    if (refusal)
+        return refusal;
     if (!ledger_has_room(buffer->account, more) && more) {
         int error = evict_wait_for_room(buffer->account, more, wait);
         return error ? error : 1;
@@ -49,12 +54,11 @@ static int top_up_tail(struct buffer *buffer, uint64_t size, struct wait *wait)
     return 0;
 }
 
-int buffer_extend_reach(struct buffer *buffer, uint64_t size, struct wait *wait)
+static int try_to_extend(struct buffer *buffer, uint64_t size, struct wait *wait)
 {
     uint64_t former = buffer->reach;
     uint32_t tail = (uint32_t)(former / CHUNK_BYTES);
-    if (size <= former)
-        return 0;
+
     /* A device copy of the tail holds nothing meaningful past the old end. */
     int result =
         buffer->device && former % CHUNK_BYTES ? device_evict(buffer, tail, tail + 1, wait) : 0;
@@ -67,6 +71,24 @@ int buffer_extend_reach(struct buffer *buffer, uint64_t size, struct wait *wait)
     if (buffer->whole_view && (result = whole_view_extend(buffer, former, wait)))
         buffer->reach = former;
     return result;
+}
+
+int buffer_extend_reach(struct buffer *buffer, uint64_t size, struct wait *wait)
+{
+    if (size <= buffer->reach)
+        return 0;
+    int error = try_to_extend(buffer, size, wait);
+    /* The caller holds the kernel's inode lock, so it waits only for pins that are going anyway. */
+    uint64_t deadline = error == -EAGAIN ? clock_now() + PIN_GRACE : 0;
+    while (error == -EAGAIN && clock_now() < deadline &&
+           ledger_may_pin(buffer->account, 0, buffer->whole_view ? size : 0) == 0) {
+        wait_before_io(wait);
+        cond_wait_until(&buffer->tiers->changed, &buffer->tiers->lock,
+                        clock_now() + 5 * MILLISECOND);
+        views_probe(buffer->tiers, NULL);
+        error = try_to_extend(buffer, size, wait);
+    }
+    return error == -EAGAIN || error == -E2BIG ? -ENOSPC : error;
 }
 
 static bool has_range_pins(const struct buffer *buffer, uint32_t first, uint32_t end)

@@ -73,10 +73,14 @@ static int preserve_step(struct buffer *buffer, uint32_t index, void *context, s
             continue;
         kept->borrowed = false;
         snapshot->borrowed--;
-        if (error)
+        if (error) {
             snapshot->error = error;
-        else
-            kept->content = shared_content(chunk);
+            continue;
+        }
+        /* The buffer may have grown past its old end without this chunk changing. */
+        kept->content = shared_content(chunk);
+        kept->content.valid =
+            (uint32_t)min_u64(kept->content.valid, chunk_length(snapshot->size, index));
     }
     if (chunk && chunk->state == CHUNK_CLEAN && chunk->untrusted)
         chunk_mark_dirty(chunk);

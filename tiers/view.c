@@ -98,6 +98,8 @@ void view_free(struct view *view)
     list_remove(&view->link);
     if (view->whole) {
         whole_view_unpin(buffer, 0);
+        if (view->marked)
+            host_mark_viewed(buffer, false);
         buffer->tiers->cheap_view_bytes -= view->cheap_bytes;
         buffer->whole_view = NULL;
     } else if (view->tier == TIER_HOST) {
@@ -170,11 +172,15 @@ int view_fill(struct view *view, struct wait *wait)
     return error;
 }
 
-/* A description's lock lasts as long as any descriptor or mapping of it, in any process. */
-static struct flock ticket_lock(const struct view *view, short type)
+/*
+ * A description's locks last as long as any descriptor or mapping of it, in any process. Each
+ * locks its view's ticket, by which we probe it, and its chunks' indexes, by which the next daemon
+ * does. Tickets are far above any index.
+ */
+static struct flock byte_lock(uint64_t start, uint64_t count, short type)
 {
     return (struct flock){
-        .l_type = type, .l_whence = SEEK_SET, .l_start = (off_t)view->ticket, .l_len = 1};
+        .l_type = type, .l_whence = SEEK_SET, .l_start = (off_t)start, .l_len = (off_t)count};
 }
 
 static int export_host(struct view *view, struct view_export *export)
@@ -185,8 +191,10 @@ static int export_host(struct view *view, struct view_export *export)
         return descriptor;
     if (!view->ticket)
         view->ticket = ++buffer->tiers->ticks;
-    struct flock lock = ticket_lock(view, F_RDLCK);
-    if (fcntl(descriptor, F_OFD_SETLK, &lock) != 0) {
+    struct flock ticket = byte_lock(view->ticket, 1, F_RDLCK);
+    struct flock chunks = byte_lock(view->first, view->end - view->first, F_RDLCK);
+    if (fcntl(descriptor, F_OFD_SETLK, &ticket) != 0 ||
+        fcntl(descriptor, F_OFD_SETLK, &chunks) != 0) {
         int error = -errno;
         close(descriptor);
         return error;
@@ -207,19 +215,33 @@ int view_export(struct view *view, struct view_export *export)
     return error;
 }
 
+static bool is_locked(struct buffer *buffer, uint64_t byte)
+{
+    struct flock lock = byte_lock(byte, 1, F_WRLCK);
+    int descriptor = host_open(buffer);
+    if (descriptor < 0)
+        return true;
+    bool locked = fcntl(descriptor, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+    host_close(buffer);
+    return locked;
+}
+
+bool chunk_is_exported(const struct chunk *chunk)
+{
+    return is_locked(chunk->buffer, chunk->index);
+}
+
 static bool is_mapped(struct view *view)
 {
     if (view->whole)
         return host_is_shared(view->buffer);
-    if (!view->ticket)
-        return false;
-    struct flock lock = ticket_lock(view, F_WRLCK);
-    int descriptor = host_open(view->buffer);
-    if (descriptor < 0)
-        return true;
-    bool mapped = fcntl(descriptor, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
-    host_close(view->buffer);
-    return mapped;
+    return view->ticket && is_locked(view->buffer, view->ticket);
+}
+
+/* A resize may be extending a whole view, and a sync relies on mapped chunks staying put. */
+static bool is_needed(const struct view *view)
+{
+    return view->whole ? view->buffer->claimed : view->writable && view->buffer->syncing;
 }
 
 void view_probe_later(struct view *view)
@@ -233,7 +255,7 @@ void view_probe_later(struct view *view)
 
 void view_linger(struct view *view)
 {
-    if (is_mapped(view))
+    if ((view->writable && view->buffer->syncing) || is_mapped(view))
         view_probe_later(view);
     else
         view_free(view);
@@ -257,9 +279,8 @@ static uint64_t probe(struct tiers *tiers, const struct buffer *only, uint64_t n
         struct view *view = container_of(at, struct view, link);
         at = at->next; /* NOLINT(clang-analyzer-unix.Malloc): a view is unlinked before it is freed
                         */
-        /* While the buffer is claimed, a resize may be in the middle of its whole view. */
         bool due = (!only || view->buffer == only) && view->probe_at <= now;
-        if (due && !(view->whole && view->buffer->claimed) && !is_mapped(view)) {
+        if (due && !is_needed(view) && !is_mapped(view)) {
             bool drops_lock = view->buffer->references == 1;
             view_free(view);
             at = drops_lock ? tiers->lingering.next : at;

@@ -25,7 +25,11 @@ void whole_view_unpin(struct buffer *buffer, uint32_t first)
 /* Makes the view's pins cover [first, end), each chunk once. */
 static int cover(struct buffer *buffer, uint32_t first, uint32_t end, bool writable)
 {
-    int error = view_pin_chunks(buffer, first, end, writable);
+    struct view *view = buffer->whole_view;
+    int error = end > 1 && !view->marked ? host_mark_viewed(buffer, true) : 0;
+    view->marked |= end > 1 && !error;
+    if (!error)
+        error = view_pin_chunks(buffer, first, end, writable);
     for (uint32_t index = first; !error && index < end; index++) {
         struct chunk *chunk = chunk_find(buffer, index);
         bool writes = writable || chunk->whole_view_writes;
@@ -45,7 +49,7 @@ int whole_view_extend(struct buffer *buffer, uint64_t former, struct wait *wait)
         return 0;
     int error = cover(buffer, chunks_covering(former), end, view->writable);
     if (error)
-        return error == -EAGAIN || error == -E2BIG ? -ENOSPC : error;
+        return error;
     error = view_load_chunks(buffer, (uint32_t)(former / CHUNK_BYTES), end, view->writable, wait);
     if (error)
         whole_view_unpin(buffer, chunks_covering(former));
@@ -178,17 +182,19 @@ void whole_view_close(struct buffer *buffer)
     engine_unlock(tiers);
 }
 
-/* The kernel does not say what a dead daemon's clients have mapped, so assume the most. */
+/* Nothing says whether a dead daemon's clients mapped their chunks writable, so assume it. */
 int view_inherit(struct buffer *buffer)
 {
     struct view *view = buffer->whole_view = view_new(buffer, TIER_HOST);
     int error = view ? 0 : -ENOMEM;
     if (error)
         return error;
-    view->whole = view->inherited = true;
+    view->whole = view->inherited = view->writable = true;
+    view->marked = host_is_marked_viewed(buffer);
     for (uint32_t i = 0; !error && i < buffer->chunk_count; i++) {
         struct chunk *chunk = buffer->chunks[i];
-        if (!chunk_is_resident(chunk))
+        if (!chunk_is_resident(chunk) ||
+            !(view->marked || !chunk->index || chunk_is_exported(chunk)))
             continue;
         chunk_pin(chunk, true);
         chunk->in_whole_view = chunk->whole_view_writes = true;

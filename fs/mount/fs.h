@@ -39,6 +39,7 @@ struct node {
     bool has_quota;            /* the account is its own */
     bool deleted;              /* only the kernel still knows it */
     bool unrecorded;           /* the catalog has nothing of it but, perhaps, its content */
+    bool held_for_kernel;      /* replaced by a rename, it keeps a hold until it is forgotten */
     bool record_stale;         /* the catalog has older times */
 };
 

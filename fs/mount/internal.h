@@ -85,7 +85,7 @@ struct node *node_add(struct fs *fs, uint64_t inode, const struct inode_record *
 void node_free(struct fs *fs, struct node *node);
 /* Takes the lock. A node to which the kernel has a reference, held; -ESTALE if it is deleted. */
 int node_get(struct fs *fs, uint64_t inode, struct node **out);
-void node_forget(struct fs *fs, uint64_t inode, uint64_t count);
+void node_forget(struct fs *fs, uint64_t inode, uint64_t count); /* takes the lock */
 void node_stat(const struct node *node, struct stat *status);
 int node_save(struct fs *fs, struct node *node, const struct inode_record *record);
 void node_note_write(struct fs *fs, struct node *node, uid_t writer); /* takes the lock */

@@ -40,20 +40,13 @@ static void describe_entry(struct node *node, struct fuse_entry_param *entry)
     node->lookups++;
 }
 
-static void take_back_lookup(struct fs *fs, uint64_t inode)
-{
-    fs_lock(fs);
-    node_forget(fs, inode, 1);
-    fs_unlock(fs);
-}
-
 static void reply_entry(fuse_req_t request, int error, const struct fuse_entry_param *entry)
 {
     struct fs *fs = fs_of(request);
     if (error)
         fuse_reply_err(request, -error);
     else if (fuse_reply_entry(request, entry) != 0)
-        take_back_lookup(fs, entry->ino);
+        node_forget(fs, entry->ino, 1);
 }
 
 static void on_lookup(fuse_req_t request, fuse_ino_t parent, const char *name)
@@ -76,10 +69,8 @@ static void on_lookup(fuse_req_t request, fuse_ino_t parent, const char *name)
 static void on_forget_many(fuse_req_t request, size_t count, struct fuse_forget_data *forgets)
 {
     struct fs *fs = fs_of(request);
-    fs_lock(fs);
     for (size_t i = 0; i < count; i++)
         node_forget(fs, forgets[i].ino, forgets[i].nlookup);
-    fs_unlock(fs);
     fuse_reply_none(request);
 }
 
@@ -280,7 +271,7 @@ static void on_create(fuse_req_t request, fuse_ino_t parent, const char *name, m
         handle_close(fs, handle_of(file));
     }
     if (error)
-        take_back_lookup(fs, entry.ino);
+        node_forget(fs, entry.ino, 1);
 }
 
 static int link_node(struct fs *fs, struct node *node, uint64_t parent, const char *name)

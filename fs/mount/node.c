@@ -83,12 +83,18 @@ void node_release(struct fs *fs, struct node *node)
 
 void node_forget(struct fs *fs, uint64_t inode, uint64_t count)
 {
+    fs_lock(fs);
     struct node *node = idmap_find(&fs->nodes, inode);
-    if (!node)
-        return;
-    node->lookups -= count < node->lookups ? count : node->lookups;
-    if (node->deleted && !node->lookups)
+    if (node)
+        node->lookups -= count < node->lookups ? count : node->lookups;
+    bool forgotten = node && !node->lookups, held = forgotten && node->held_for_kernel;
+    if (held)
+        node->held_for_kernel = false;
+    else if (forgotten && node->deleted)
         node_free(fs, node);
+    fs_unlock(fs);
+    if (held)
+        node_release(fs, node);
 }
 
 struct inode_record node_record(struct fs *fs, struct node *node, uint32_t *permission_epoch)
@@ -174,10 +180,12 @@ void node_note_write(struct fs *fs, struct node *node, uid_t writer)
 void node_modified(struct fs *fs, struct node *node)
 {
     fs_lock(fs);
+    int64_t before = node->record.mtime;
     node->record.mtime = node->record.ctime = time_now();
     node->record_stale = true;
     bool cached = node->lookups;
-    if (node->record.links)
+    /* Views come and go too fast to record each: a kill may leave the time a second behind. */
+    if (node->record.links && before / (int64_t)SECOND != node->record.mtime / (int64_t)SECOND)
         node_save(fs, node, &node->record);
     fs_unlock(fs);
     if (cached)

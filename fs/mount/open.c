@@ -139,7 +139,7 @@ static int take_turn(struct opening *opening)
         return error;
     uint32_t access = sharing->node->record.access;
     /* rsync opens its copy this way to set its xattrs, and a pin would make setting `tier` fail. */
-    bool for_metadata = opening->flags & O_NONBLOCK && opening->flags & O_NOFOLLOW;
+    bool for_metadata = opening->flags & O_NONBLOCK;
     bool alone = !sharing->streams && !sharing->library_readers && !for_metadata;
     sharing->opening = true;
     opening->policy = access == ACCESS_VIEW ? VIEW_ALWAYS

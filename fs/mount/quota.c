@@ -140,14 +140,19 @@ static int weigh(struct fs *fs, struct node *node, struct node *parent, void *co
 static int try_to_admit(struct fs *fs, struct node *node, uint64_t to_directory, struct load *load)
 {
     fs_lock(fs);
-    struct node *from = fs->quota_roots.count ? tree_parent(fs, node) : NULL;
+    struct node *parent = fs->quota_roots.count && !node->buffer ? tree_parent(fs, node) : NULL;
+    struct account *from = node->buffer ? buffer_account(node->buffer)
+                           : parent     ? parent->account
+                                        : NULL;
     struct node *to = node_find(fs, to_directory);
     int error = 0;
-    if (from && to && from->account != to->account) {
+    if (from && to && from != to->account) {
         error = node->account ? tree_walk(fs, node, weigh, load) : weigh(fs, node, NULL, load);
         if (!error)
-            error = account_admit(from->account, to->account, load->used, load->pinned);
+            error = account_admit(from, to->account, load->used, load->pinned);
     }
+    if (node->buffer)
+        account_release(from);
     fs_unlock(fs);
     return error;
 }

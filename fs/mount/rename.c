@@ -67,7 +67,12 @@ static int commit(struct fs *fs, const struct side *from, const struct side *to,
     for (int i = MOVED; !error && i <= OTHER; i++)
         if (nodes[i])
             quota_follow_parent(fs, nodes[i]);
-    fs->nameless += !error && to->node && !records[OTHER].links;
+    if (!error && to->node && !records[OTHER].links) {
+        fs->nameless++;
+        /* A reader that has looked the old file up must still be able to open it. */
+        to->node->held_for_kernel = to->node->lookups > 0;
+        to->node->holds += to->node->held_for_kernel;
+    }
     return error;
 }
 

@@ -16,6 +16,7 @@ from tests.support.files import (
     assert_holds,
     assert_same,
     created,
+    in_parallel,
     opened,
     put,
     rename2,
@@ -224,3 +225,21 @@ def test_locks_exclude_other_holders(folder):
             os._exit(refused)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 5
     run("flock", "-n", path, "true")
+
+
+def test_readers_never_miss_a_file_that_is_replaced_by_rename(mount):
+    baseline = mount.status()["buffers"]
+    put(mount / "file", b"0")
+
+    def replace():
+        for number in range(2000):
+            put(mount / "new", b"%d" % number)
+            os.rename(mount / "new", mount / "file")
+
+    def read():
+        while (text := (mount / "file").read_bytes()) != b"1999":
+            assert text.isdigit()
+            assert (mount / "file").stat().st_size
+
+    in_parallel(replace, read, read)
+    eventually(lambda: mount.status()["buffers"] <= baseline + 1, "the old files to go")

@@ -3,6 +3,7 @@
 import errno
 import os
 import pwd
+import signal
 
 import pytest
 
@@ -233,3 +234,40 @@ def test_quotas_and_their_use_survive_a_restart(tenants, ending):
     assert get_count(tenants.start() / "a", "disk_quota") == 16 * MIB
     with raises_errno(errno.EDQUOT):
         put(tenants / "a/new", noise(10 * MIB), tier="disk")
+
+
+def test_files_that_grow_in_turn_cannot_fill_a_neighbours_memory(tenants):
+    set_attr(tenants / "a", "disk_quota", "4M")
+    block = noise(16 << 10)
+    with raises_errno(errno.EDQUOT):
+        for turn in range(40 * 128):
+            with opened(tenants / f"a/{turn % 40}", os.O_WRONLY | os.O_CREAT | os.O_APPEND) as fd:
+                os.write(fd, block)
+    unsaved = tenants.tier("host")["unsaved"]
+    assert unsaved + held_by(tenants / "a", "disk") <= 4 * MIB
+
+
+def test_naming_a_temporary_file_cannot_pass_a_quota(tenants):
+    set_attr(tenants / "a", "host_quota", "4M")
+    set_attr(tenants / "a", "disk_quota", "4M")
+    with (
+        opened(tenants, os.O_RDWR | os.O_TMPFILE) as fd,
+        opened("/proc/self/fd", os.O_RDONLY) as own,
+    ):
+        os.write(fd, noise(20 * MIB))
+        with raises_errno(errno.EDQUOT):
+            os.link(str(fd), tenants / "a/file", src_dir_fd=own)
+
+
+def test_a_tenant_over_its_quota_does_not_cost_the_others_their_files_at_shutdown(tenants):
+    set_attr(tenants / "a", "host_quota", "16M")
+    set_attr(tenants / "a", "disk_quota", "0")
+    for number in range(8):
+        put(tenants / f"a/{number}", noise(MIB, number))
+    files = {number: put(tenants / f"b/{number}", noise(4096, number)) for number in range(100)}
+    os.kill(tenants.pid, signal.SIGTERM)
+    assert tenants.reap() == 1
+    tenants.lose_ram()
+    tenants.start()
+    for number, data in files.items():
+        assert_holds(tenants / f"b/{number}", data)

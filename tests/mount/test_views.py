@@ -226,3 +226,52 @@ def test_a_library_view_keeps_its_pin_and_refreshes_cached_pages(mount):
         os.write(fd, b"end")
     spill(path)
     assert_holds(path, b"b" * MIB + b"end")
+
+
+@pytest.mark.passthrough
+def test_a_view_grows_into_the_pins_of_a_mapping_that_has_just_ended(make_mount):
+    mount = make_mount()
+    put(mount / "old", noise(20 * MIB), access="view")
+    put(mount / "new", b"", access="view")
+    with opened(mount / "new") as fd:
+        with Mapping.of(mount / "old"), raises_errno(errno.ENOSPC):
+            os.ftruncate(fd, 20 * MIB)
+        os.ftruncate(fd, 20 * MIB)
+        assert get_count(fd, "host_bytes") == 20 * MIB
+
+
+def test_a_range_view_that_outlives_the_daemon_pins_only_its_own_chunks(make_mount):
+    mount = make_mount("--wait", "10s")
+    data = bytearray(put(mount / "file", noise(24 * MIB)))
+    with spillfs.acquire(write=[spillfs.Range(mount / "file", 10 * MIB, CHUNK)]) as (view,):
+        mount.kill()
+        mount.start()
+        assert mount.tier("host")["pinned"] <= 2 * CHUNK
+        put(mount / "other", noise(48 * MIB, 1))
+        memoryview(view)[:4] = data[10 * MIB : 10 * MIB + 4] = b"late"
+    spill(mount / "file")
+    assert_holds(mount / "file", bytes(data))
+
+
+def test_a_workspace_is_granted_beside_writers_that_take_every_free_chunk(make_mount):
+    mount = make_mount("--wait", "10s", "--compress", "never", host_quota="64M")
+    block, done = noise(MIB), threading.Event()
+
+    def flood(path):
+        with opened(path, os.O_WRONLY | os.O_CREAT) as fd:
+            turn = 0
+            while not done.is_set():
+                os.pwrite(fd, block, turn % 128 * MIB)
+                turn += 1
+
+    def charge():
+        try:
+            eventually(lambda: mount.tier("disk")["used"], "spilling")
+            with spillfs.WorkspacePool(mount.path, tier="host") as pool:
+                pool.register("scratch")
+                with pool.take("scratch", 32 * MIB):
+                    assert mount.tier("host")["workspaces"] >= 32 * MIB
+        finally:
+            done.set()
+
+    in_parallel(charge, lambda: flood(mount / "one"), lambda: flood(mount / "two"))
