@@ -154,11 +154,11 @@ static int write_frames(struct writer *writer, struct extent_source *source)
 }
 
 /* While writers wait for room, chunks are compressed only beside others that keep the disk busy. */
-static bool should_compress(struct tiers *tiers)
+static bool should_compress(struct tiers *tiers, const struct extent_source *source)
 {
     if (tiers->config.compression != COMPRESS_AUTO)
         return tiers->config.compression == COMPRESS_ALWAYS;
-    if (tiers->disk->used > tiers->root->disk_quota / 2 ||
+    if (source->unhurried || tiers->disk->used > tiers->root->disk_quota / 2 ||
         clock_now() - tiers->pressed_at > PRESSURE_MEMORY)
         return true;
     return tiers->compressing < tiers->cores &&
@@ -171,7 +171,7 @@ static int write_once(struct writer *writer, struct extent_source *source, struc
     struct extent *extent = writer->extent = extent_allocate(source->length);
     if (!extent)
         return -ENOMEM;
-    writer->compress = should_compress(tiers);
+    writer->compress = should_compress(tiers, source);
     unsigned *active = writer->compress ? &tiers->compressing : &tiers->writing;
     ++*active;
     engine_unlock(tiers);

@@ -401,6 +401,7 @@ struct extent_source {
     const char *bytes;
     int (*copy)(struct extent_source *source, uint32_t offset, uint32_t length, void *into);
     uint32_t length;
+    bool unhurried; /* it was asked for by name, and nobody waits for its room */
 };
 /* `*out` has one reference, or is NULL for zeros. */
 int extent_write(struct tiers *tiers, struct lane *lane, struct extent_source *source,

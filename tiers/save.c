@@ -28,7 +28,8 @@ static int write_chunk(struct chunk *chunk, struct lane *lane, bool mapped,
     struct tiers *tiers = tiers_of(buffer);
     uint32_t length = content->valid = chunk_length(buffer->size, chunk->index);
     bool in_place = !mapped && length > FRAME_BYTES;
-    struct file_source file = {{NULL, copy_from_file, length}, -1, chunk->index * CHUNK_BYTES};
+    struct file_source file = {
+        {NULL, copy_from_file, length, !chunk->leaving}, -1, chunk->index * CHUNK_BYTES};
     int error = in_place ? chunk_back(chunk) : 0;
     if (error || (file.descriptor = host_open(buffer)) < 0)
         return error ? error : file.descriptor;
@@ -63,7 +64,7 @@ static int save_dirty(struct chunk *chunk, struct lane *lane)
         error = chunk_commit(chunk, CHUNK_DIRTY, &content);
     if (error) {
         chunk_set_state(chunk, CHUNK_DIRTY);
-        tiers->counters.spill_errors++;
+        tiers->counters.spill_errors += error != -EDQUOT; /* that is the quota working */
         engine_log(buffer, "spill", error);
     } else {
         tiers->counters.moved[TIER_HOST][TIER_DISK] += content.valid;

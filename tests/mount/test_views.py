@@ -9,7 +9,18 @@ import threading
 import pytest
 
 import spillfs
-from tests.support import CHUNK, MIB, SOAK, get_attr, get_count, noise, raises_errno, run, set_attr
+from tests.support import (
+    CHUNK,
+    MIB,
+    SOAK,
+    eventually,
+    get_attr,
+    get_count,
+    noise,
+    raises_errno,
+    run,
+    set_attr,
+)
 from tests.support.files import (
     Mapping,
     assert_empty,
