@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -135,17 +134,26 @@ static int open_durable(struct catalog *catalog, bool copy, bool salvage)
     return error == -EUCLEAN && salvage ? 0 : error;
 }
 
-/* LMDB keeps the pages of its largest transaction until the environment is closed. */
-void catalog_release_memory(struct catalog *catalog)
+size_t env_last_commit(MDB_env *env)
+{
+    MDB_envinfo info;
+    mdb_env_info(env, &info);
+    return info.me_last_txnid;
+}
+
+bool catalog_reopen_durable(struct catalog *catalog, size_t last_commit)
 {
     const char *path = catalog->durable_path;
     MDB_env *fresh;
     MDB_dbi table;
-    if (open_env(path, 0, file_size(path) + FIRST_LIVE_SIZE, &fresh, &table) == 0) {
-        mdb_env_close(catalog->durable);
+    if (catalog->replacement_path ||
+        open_env(path, 0, file_size(path) + FIRST_LIVE_SIZE, &fresh, &table) != 0)
+        return false;
+    bool same = env_last_commit(fresh) == last_commit;
+    mdb_env_close(same ? catalog->durable : fresh);
+    if (same)
         catalog->durable = fresh;
-    }
-    malloc_trim(0);
+    return same;
 }
 
 static int start_replacement(struct catalog *catalog)

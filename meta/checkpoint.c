@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -282,7 +283,9 @@ static int commit(struct catalog *catalog, struct copy *copy)
     int descriptor, error = names_extents ? checkpoint->sync_extents(checkpoint->context) : 0;
     if (error)
         return error;
+    catalog->last_good_commit = env_last_commit(catalog->durable);
     error = catalog_error(mdb_txn_commit(copy->durable));
+    catalog->commit_failed = error != 0;
     copy->durable = NULL;
     if (error)
         return error;
@@ -300,6 +303,8 @@ static int commit(struct catalog *catalog, struct copy *copy)
 int catalog_checkpoint(struct catalog *catalog, const struct checkpoint *checkpoint)
 {
     struct copy copy = {.checkpoint = checkpoint, .table = catalog->table, .live = catalog->reader};
+    if (catalog->commit_failed)
+        catalog->commit_failed = !catalog_reopen_durable(catalog, catalog->last_good_commit);
     pthread_mutex_lock(&catalog->lock);
     int error = catalog_error(fill_transaction(catalog, &copy));
     if (!error) {
@@ -322,8 +327,11 @@ int catalog_checkpoint(struct catalog *catalog, const struct checkpoint *checkpo
         error = install_replacement(catalog);
     free(copy.postponed.bytes);
     free(copy.references);
-    if (!error && copy.changed >= MANY_RECORDS)
-        catalog_release_memory(catalog);
+    /* LMDB keeps the pages of its largest transaction until the environment is closed. */
+    if (!error && copy.changed >= MANY_RECORDS) {
+        catalog_reopen_durable(catalog, env_last_commit(catalog->durable));
+        malloc_trim(0);
+    }
     return error;
 }
 

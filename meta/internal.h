@@ -31,6 +31,8 @@ struct catalog {
     char *durable_path;
     char *replacement_path; /* of `durable`, until the first checkpoint after a salvage */
     uint64_t highest_inode;
+    bool commit_failed; /* LMDB may refuse every transaction until `durable` is reopened */
+    size_t last_good_commit;
     /* Keys changed since the last checkpoint, each after its uint16_t size. A content key stands
      * for the chunks too. */
     struct changes {
@@ -98,7 +100,9 @@ int record_put(MDB_txn *txn, MDB_dbi table, MDB_val *key, const void *payload, s
 /* catalog.c */
 int catalog_error(int lmdb_result);
 int catalog_grow(struct catalog *catalog, size_t size);
-void catalog_release_memory(struct catalog *catalog); /* between checkpoints */
+size_t env_last_commit(MDB_env *env);
+/* Between checkpoints. Refuses a file that is at another commit, whose extents are not counted. */
+bool catalog_reopen_durable(struct catalog *catalog, size_t last_commit);
 size_t env_used_bytes(MDB_env *env);
 
 /* changes.c */

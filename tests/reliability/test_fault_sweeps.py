@@ -19,8 +19,8 @@ from tests.support.files import (
     sync,
 )
 
-# tmpfs cannot fail to punch a hole.
-FAILING_SITES = [site for site in Site if site != Site.HOST_PUNCH]
+# tmpfs cannot fail to punch a hole, and the catalog's writes have a test of their own.
+FAILING_SITES = [site for site in Site if site not in (Site.HOST_PUNCH, Site.CATALOG_WRITE)]
 STRIDES = {
     Site.ALLOCATE: 7,
     Site.COMMIT: 4,
@@ -87,6 +87,27 @@ def test_a_fault_while_mounting_loses_nothing(make_faulty_mount, site, ending):
         promises.verify()
         if not faults.fired(site):
             break
+
+
+@pytest.mark.parametrize("lasting", [False, True], ids=["once", "lasting"])
+def test_syncs_work_again_after_a_failed_catalog_write(make_faulty_mount, lasting):
+    mount, faults = make_faulty_mount()
+    promises = Promises(mount / "work")
+    for nth in script.steps(1):
+        file = promises.create(str(nth), noise(5000, nth))
+        with (
+            faults.armed(Site.CATALOG_WRITE, Action.FAIL, nth=nth, lasting=lasting),
+            contextlib.suppress(OSError),
+        ):
+            promises.sync(file)
+        promises.sync(file)
+        if not faults.fired(Site.CATALOG_WRITE):
+            break
+    assert nth > 1
+    mount.kill()
+    mount.lose_ram()
+    mount.start()
+    promises.verify(power_lost=True)
 
 
 @pytest.mark.root

@@ -33,6 +33,7 @@ enum site {
     HOST_PUNCH,
     COMMIT,
     DURABLE_COMMIT,
+    CATALOG_WRITE,
     SITE_COUNT,
     NO_SITE = SITE_COUNT,
 };
@@ -192,6 +193,8 @@ EXPORT ssize_t pwritev(int fd, const struct iovec *parts, int count, off_t offse
     char path[PATH_MAX];
     path_of(fd, path);
     enum site site = site_of(path, DISK_WRITE, HOST_WRITE);
+    if (selected(path) && strstr(path, "/data.mdb"))
+        site = CATALOG_WRITE;
     if (strikes(site))
         return -1;
     if (site != DISK_WRITE)

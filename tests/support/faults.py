@@ -24,6 +24,7 @@ class Site(enum.IntEnum):
     HOST_PUNCH = 7
     COMMIT = 8
     DURABLE_COMMIT = 9
+    CATALOG_WRITE = 10
 
 
 class Action(enum.IntEnum):
