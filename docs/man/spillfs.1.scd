@@ -69,7 +69,9 @@ Operators work on data larger than memory, on a mount or outside one. All take:
 *agg* _INPUT_... [*--by* _COL_,...] *--agg* '_FUNCTION_(_COL_),...'
 	Groups Arrow IPC files or streams as Spark SQL would, and prints the keys and
 	then the aggregates as CSV, with NULL as \\N. The functions are count, sum,
-	min, max, avg, first, last, var_samp, var_pop, stddev_samp and stddev_pop.
+	min, max, avg, first, last, var_samp, var_pop, stddev_samp and stddev_pop,
+	and count(distinct _COL_). Each may end in *as* _NAME_. An _INPUT_ of *-* is
+	standard input.
 
 *--mode* complete|partial|merge|final
 	The stage of a distributed aggregate. Each takes the same *--by* and *--agg*.
@@ -103,6 +105,9 @@ Operators work on data larger than memory, on a mount or outside one. All take:
 
 *ormqr* _FACTORS_ _C.npy_ *-o* _OUT.npy_ [*--side* left|right] [*--transpose*]
 	Multiplies C by a saved Q.
+
+*ormqr* _FACTORS_ *--q* _Q.npy_
+	Writes the reduced Q of saved factors.
 
 *lstsq* _A.npy_ _B.npy_ *-o* _X.npy_
 	Solves AX = B: by least squares if A is tall, with the minimum norm if wide.
@@ -181,7 +186,8 @@ LORE dumps one task of many as a directory that replays anywhere.
 # EXIT STATUS
 
 0 when done, 1 on failure, 2 for wrong usage. An error is one line on standard
-error. *lore run* passes on its command's status.
+error. *lore run* passes on its command's status. A replay gives 1 if the output
+differs, and 125 if nothing can be said, as *git bisect run* expects.
 
 # SEE ALSO
 

@@ -2,9 +2,11 @@
 #include "fs/cli/agg_options.h"
 #include "fs/cli/agg_output.h"
 #include "fs/cli/cli.h"
+#include "fs/cli/inspect.h"
 #include "fs/client/arrow_input.h"
 #include "fs/client/arrow_scan.h"
 #include "fs/client/env.h"
+#include "fs/common/json_text.h"
 #include "fs/common/units.h"
 
 #include <inttypes.h>
@@ -187,6 +189,21 @@ static int run(const struct agg_command *command, struct env *env)
     return status;
 }
 
+static void print_plan(char *plan, bool as_json)
+{
+    if (as_json) {
+        json_t *report = json_pack("{s:o}", "plan", json_text(plan));
+        cli_put_json(report, 0);
+        json_decref(report);
+        return;
+    }
+    for (char *rest, *line = strtok_r(plan, "\n", &rest); line;
+         line = strtok_r(NULL, "\n", &rest)) {
+        cli_put_text(line, stdout);
+        putchar('\n');
+    }
+}
+
 static int explain(const struct agg_command *command, struct env *env)
 {
     struct ipc_reader *reader;
@@ -199,11 +216,7 @@ static int explain(const struct agg_command *command, struct env *env)
     ipc_reader_close(reader);
     if (err)
         return cli_fail("%s: %s", arrow_path_name(command->inputs[0]), cause.message);
-    for (char *rest, *line = strtok_r(plan, "\n", &rest); line;
-         line = strtok_r(NULL, "\n", &rest)) {
-        cli_put_text(line, stdout);
-        putchar('\n');
-    }
+    print_plan(plan, command->json);
     free(plan);
     return EXIT_DONE;
 }
@@ -211,6 +224,11 @@ static int explain(const struct agg_command *command, struct env *env)
 /* Spills go to the mount that --mount names, else to that of an input or of the output. */
 static int open_env(const struct agg_command *command, struct env **env)
 {
+    struct stat info;
+    /* A replay lets a plain directory stand for the mount. */
+    if (command->lore.mount && !getenv("SPILLFS_LORE_REPLAY") &&
+        require_spillfs(command->lore.mount, &info))
+        return EXIT_FAILED;
     const char **paths = (const char **)calloc(command->input_count + 2, sizeof *paths);
     if (!paths)
         return cli_fail("%s", strerror(ENOMEM));
@@ -230,7 +248,9 @@ static int check_inputs_exist(const struct agg_command *command)
     struct stat file;
     for (size_t i = 0; i < command->input_count; i++)
         if (strcmp(command->inputs[i], "-") != 0 && stat(command->inputs[i], &file))
-            return cli_fail("cannot open %s: %s", command->inputs[i], strerror(errno));
+            return errno == ENOTCONN
+                       ? fail_to_reach(command->inputs[i], -errno)
+                       : cli_fail("cannot open %s: %s", command->inputs[i], strerror(errno));
     return CLI_GO_ON;
 }
 

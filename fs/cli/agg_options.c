@@ -164,8 +164,12 @@ static int check(const struct agg_command *command)
         return cli_usage("%s", error.message);
     if (command->output && !*command->output)
         return cli_usage("-o needs a file's name");
-    if (command->output && strstr(command->output, AGG_PARTITION_MARK) &&
-        command->options.partitions > AGG_MAX_OUTPUT_FILES)
+    bool file_each = command->output && strstr(command->output, AGG_PARTITION_MARK);
+    if (file_each && !command->options.partitions)
+        return cli_usage(
+            "%s in -o stands for a partition's number; add --partitions N, or leave it out",
+            AGG_PARTITION_MARK);
+    if (file_each && command->options.partitions > AGG_MAX_OUTPUT_FILES)
         return cli_usage("at most %d partitions can have a file each; leave %s out of -o for one "
                          "file with a partition column",
                          AGG_MAX_OUTPUT_FILES, AGG_PARTITION_MARK);

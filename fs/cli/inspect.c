@@ -42,7 +42,7 @@ static bool is_spillfs(dev_t device)
     return found;
 }
 
-static int require_spillfs(const char *path, struct stat *info)
+int require_spillfs(const char *path, struct stat *info)
 {
     if (stat(path, info))
         return fail_to_reach(path, -errno);

@@ -8,6 +8,9 @@
 /* The MOUNTPOINT operand that follows the options, or else SPILLFS_MOUNT. */
 int mount_operand(int argc, char **argv, const char **path);
 
+/* Fails unless `path` is on a spillfs mount. */
+int require_spillfs(const char *path, struct stat *info);
+
 /* Reads .spillfs/status of the mount that holds `path`. The caller owns `*status`. */
 int read_status(const char *path, json_t **status);
 

@@ -54,6 +54,8 @@ static int dispatch(int argc, char **argv)
 {
     if (argc < 2)
         return cli_usage("a command is needed; see 'spillfs --help'");
+    if (argc == 3 && !strcmp(argv[1], "help"))
+        return dispatch(argc, (char *[]){argv[0], argv[2], "--help", NULL});
     if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help"))
         return print_help();
     if (!strcmp(argv[1], "--version")) {

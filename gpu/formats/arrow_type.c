@@ -33,6 +33,8 @@ static const struct spelling {
     {"I", "uint32", ARROW_INT, ARROW_LAYOUT_FIXED, 4, 0},
     {"l", "int64", ARROW_INT, ARROW_LAYOUT_FIXED, 8, 0},
     {"L", "uint64", ARROW_INT, ARROW_LAYOUT_FIXED, 8, 0},
+    {"_pli128", "int128", ARROW_INT128, ARROW_LAYOUT_FIXED, 16, 0},
+    {"_plu128", "uint128", ARROW_INT128, ARROW_LAYOUT_FIXED, 16, 0},
     {"e", "float16", ARROW_FLOAT, ARROW_LAYOUT_FIXED, 2, 0},
     {"f", "float32", ARROW_FLOAT, ARROW_LAYOUT_FIXED, 4, 1},
     {"g", "float64", ARROW_FLOAT, ARROW_LAYOUT_FIXED, 8, 2},
@@ -125,7 +127,7 @@ int arrow_type_parse(const char *format, struct arrow_type *type)
         .layout = spelling->layout,
         .width = spelling->width,
         .unit = spelling->unit,
-        .is_signed = spelling->kind != ARROW_INT || spelling->name[0] == 'i',
+        .is_signed = strncmp(spelling->name, "uint", strlen("uint")) != 0,
         .detail = format + strlen(spelling->format),
     };
     if (type->kind == ARROW_DECIMAL)

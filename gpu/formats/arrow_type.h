@@ -44,6 +44,7 @@ enum arrow_kind {
     ARROW_STRING_VIEW,
     ARROW_LIST_VIEW,
     ARROW_LARGE_LIST_VIEW,
+    ARROW_INT128 = 256, /* not Arrow's: Polars writes it as an ARROW_INT of 128 bits */
 };
 
 enum arrow_layout {

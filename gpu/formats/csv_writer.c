@@ -256,7 +256,8 @@ int csv_writer_open(FILE *out, bool is_terminal, const struct ArrowSchema *schem
         const struct ArrowSchema *field = schema->children[i];
         struct arrow_type *type = &made->types[i];
         if (field->dictionary || arrow_type_parse(field->format, type) ||
-            type->layout > ARROW_LAYOUT_BYTES || type->kind == ARROW_INTERVAL) {
+            type->layout > ARROW_LAYOUT_BYTES || type->kind == ARROW_INTERVAL ||
+            type->kind == ARROW_INT128) {
             free(made);
             return arrow_fail(error, -ENOTSUP, "CSV cannot hold column '%s' (%s)", field->name,
                               arrow_type_name(field).text);

@@ -51,8 +51,9 @@ static int decode_metadata(struct decoder *decoder, struct fb_vector pairs, stru
 
 static const char *integer_format(struct fb_table type)
 {
-    static const char *const formats[][2] = {{"C", "c"}, {"S", "s"}, {"I", "i"}, {"L", "l"}};
-    for (int i = 0; i < 4; i++)
+    static const char *const formats[][2] = {
+        {"C", "c"}, {"S", "s"}, {"I", "i"}, {"L", "l"}, {"_plu128", "_pli128"}};
+    for (size_t i = 0; i < sizeof formats / sizeof *formats; i++)
         if (fb_int(type, 0, 4, 0) == 8 << i)
             return formats[i][fb_int(type, 1, 1, 0) != 0];
     return NULL;
@@ -220,7 +221,7 @@ static int decode_indices(struct decoder *decoder, struct fb_table table,
     struct fb_table encoding = fb_table(table, FIELD_ENCODING);
     struct fb_table index = fb_table(encoding, ENCODING_INDEX);
     const char *format = index.at ? integer_format(index) : "i";
-    if (!format || arrow_type_parse(format, &field->type))
+    if (!format || arrow_type_parse(format, &field->type) || field->type.kind != ARROW_INT)
         return damaged(decoder, "dictionary indices of an impossible width");
     int64_t flags = fb_int(encoding, ENCODING_ORDERED, 1, 0) ? ARROW_FLAG_DICTIONARY_ORDERED : 0;
     field->schema = schema;

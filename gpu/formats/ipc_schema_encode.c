@@ -28,6 +28,7 @@ static size_t put_type(struct fb_builder *builder, const struct arrow_type *type
     struct fb_field bits = {.size = 4, .value = 8 * (int64_t)type->width};
     switch (type->kind) {
     case ARROW_INT:
+    case ARROW_INT128:
         fields[0] = bits;
         fields[1] = (struct fb_field){.size = 1, .value = type->is_signed};
         break;
@@ -139,7 +140,7 @@ static int put_field(struct encoder *encoder, const struct ArrowSchema *schema, 
     struct fb_field fields[FIELD_SLOTS] = {
         [FIELD_NAME] = {.size = FB_LINK},
         [FIELD_NULLABLE] = {.size = 1, .value = !!(schema->flags & ARROW_FLAG_NULLABLE)},
-        [FIELD_KIND] = {.size = 1, .value = type.kind},
+        [FIELD_KIND] = {.size = 1, .value = type.kind == ARROW_INT128 ? ARROW_INT : type.kind},
         [FIELD_TYPE] = {.size = FB_LINK},
         [FIELD_ENCODING] = {.size = schema->dictionary ? FB_LINK : 0},
         [FIELD_CHILDREN] = {.size = FB_LINK},

@@ -5,6 +5,7 @@ import io
 import json
 import math
 
+import polars as pl
 import pyarrow as pa
 import pytest
 
@@ -185,3 +186,42 @@ def test_csv_has_sparks_answers(cli, shared_data):
         for name, a, b in zip(header, got, row, strict=True):
             is_float = name.endswith("f64") or name == "avg_v_i64"
             assert a == b or (is_float and math.isclose(float(a), float(b))), name
+
+
+@pytest.mark.parametrize("wide", [pl.Int128, pl.UInt128])
+@pytest.mark.parametrize("write", [pl.DataFrame.write_ipc, pl.DataFrame.write_ipc_stream])
+def test_polars_128_bit_integers(cli, tmp_path, wide, write):
+    frame = pl.from_arrow(SALES).with_columns(wide=pl.Series([2**100, None, 3, 4], dtype=wide))
+    path = tmp_path / "wide"
+    write(frame, path, compression="zstd")
+    assert lines(cli("agg", path, *QUERY)) == ANSWER
+    for query in (["--by", "wide"], ["--agg", "sum(wide)"], ["--agg", "first(wide)"]):
+        assert_refused(cli("agg", path, *query, check=False), "wide", "int128")
+
+    dumping = ["--first", 1, "--lore-out", tmp_path]
+    result = cli("agg", "-", "--agg", "count(wide)", *dumping, input=path.read_bytes(), text=False)
+    assert lines(result) == ["3"]
+    dump = tmp_path / "loreId-1/partition-0"
+    assert pl.read_ipc(dump / "input-0/batch-0.arrow")["wide"].equals(frame["wide"])
+    run("sh", dump / "replay.sh")
+
+
+def test_a_mistyped_mount_is_refused(cli, sales, tmp_path):
+    for path in (tmp_path, tmp_path / "absent"):
+        assert_refused(cli("agg", sales, *QUERY, "--mount", path, check=False), path)
+
+
+def test_a_partition_mark_needs_partitions(cli, sales, tmp_path):
+    result = cli("agg", sales, *QUERY, "--mode", "partial", "-o", tmp_path / "p-{}", check=False)
+    assert_refused(result, "--partitions", status=2)
+
+
+def test_the_plan_as_json(cli, sales):
+    report = json.loads(cli("agg", sales, *QUERY, "--explain", "--json").stdout)
+    assert report["plan"].splitlines() == cli("agg", sales, *QUERY, "--explain").stdout.splitlines()
+
+
+def test_a_dead_mount_says_how_to_recover(cli, mount):
+    path = save(mount / "sales", SALES)
+    mount.kill()
+    assert_refused(cli("agg", path.parent / "other", *QUERY, check=False), "spillfs mount")

@@ -1,6 +1,7 @@
 """spillfs.agg, the aggregate from Python."""
 
 import duckdb
+import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -72,3 +73,12 @@ def test_a_closed_run_is_not_mistaken_for_an_empty_one():
     assert pa.total_allocated_bytes() == before
     with pytest.raises(ValueError, match="closed"):
         run.read_all()
+
+
+def test_arguments_as_people_write_them(tmp_path):
+    save(tmp_path / "rows.arrow", ROWS)
+    assert sums(tmp_path.glob("*.arrow"), memory=np.int64(2**30)) == ANSWER
+    assert agg.aggregate(ROWS, by=None, aggs="sum(v)").to_pydict() == {"sum(v)": [7]}
+    for arguments in ({"by": [2024]}, {"by": 2024}, {"aggs": {"v": "sum"}}):
+        with pytest.raises(TypeError, match="take strings"):
+            agg.aggregate(ROWS, **arguments)

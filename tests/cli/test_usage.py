@@ -87,3 +87,7 @@ def test_doctor_without_the_fuse_device():
 def test_a_report_that_cannot_be_written_fails(cli, mount):
     with open(os.devnull) as read_only:
         assert_refused(cli("status", "--json", mount, stdout=read_only, check=False), "write")
+
+
+def test_help_may_come_before_the_command(cli):
+    assert cli("help", "agg").stdout == cli("agg", "--help").stdout

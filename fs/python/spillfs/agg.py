@@ -10,10 +10,10 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from ctypes import byref, c_char_p, c_int, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, SupportsIndex
 
 import pyarrow as pa
 
@@ -85,8 +85,16 @@ def quote(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 
-def as_list(items: str | Sequence[str]) -> list[str]:
-    return [items] if isinstance(items, str) else list(items)
+def as_list(items: str | Sequence[str] | None) -> list[str]:
+    if items is None:
+        return []
+    if isinstance(items, str):
+        return [items]
+    if isinstance(items, Iterable) and not isinstance(items, Mapping):
+        texts = list(items)
+        if all(isinstance(text, str) for text in texts):
+            return texts
+    raise TypeError(f"by and aggs take strings, as in by=['k'], aggs=['sum(v)'], not {items!r}")
 
 
 def _text(items: list[str]) -> bytes:
@@ -103,9 +111,9 @@ def _choice(name: str, value: str, choices: tuple[str, ...]) -> int:
 
 
 def _count(name: str, value: int | None, bits: int) -> int:
-    if value is not None and not (isinstance(value, int) and 0 < value < 1 << bits):
+    if value is not None and not (isinstance(value, SupportsIndex) and 0 < value < 1 << bits):
         raise ValueError(f"{name} must be a positive integer or None, not {value!r}")
-    return value or 0
+    return int(value or 0)
 
 
 def _call(name: str, *arguments: Any) -> None:
@@ -179,13 +187,16 @@ class Query:
 
 
 def _paths(data: Any) -> list[bytes]:
-    items = data if isinstance(data, (list, tuple)) else [data]
-    if not all(isinstance(item, (str, bytes, os.PathLike)) for item in items):
-        raise TypeError(
-            f"cannot aggregate a {type(data).__name__}; give a pyarrow Table or RecordBatchReader, "
-            "another object with __arrow_c_stream__, or paths of Arrow IPC files"
-        )
-    return [encode_path(item) for item in items]
+    paths = []
+    for item in data if isinstance(data, (list, tuple, Iterator)) else [data]:
+        if not isinstance(item, (str, bytes, os.PathLike)):
+            raise TypeError(
+                f"cannot aggregate a {type(data).__name__}; give a pyarrow Table or "
+                "RecordBatchReader, another object with __arrow_c_stream__, or paths of Arrow IPC "
+                "files"
+            )
+        paths.append(encode_path(item))
+    return paths
 
 
 class Aggregation:
