@@ -99,8 +99,7 @@ void node_modified(struct fs *fs, struct node *node);
 
 /*
  * Brackets a library view of a held node. -EBUSY while a handle conflicts (either can write);
- * broker_retry is called when one closes. Conflicting opens wait in between. Ending a writable
- * view calls node_modified.
+ * broker_retry is called when one closes. Conflicting opens wait in between.
  */
 int node_begin_library_view(struct fs *fs, struct node *node, bool writable);
 void node_end_library_view(struct fs *fs, struct node *node, bool writable);

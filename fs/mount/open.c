@@ -84,8 +84,6 @@ int node_begin_library_view(struct fs *fs, struct node *node, bool writable)
 
 void node_end_library_view(struct fs *fs, struct node *node, bool writable)
 {
-    if (writable)
-        node_modified(fs, node);
     fs_lock(fs);
     struct sharing *sharing = node->sharing;
     bool refused_a_view = sharing->refused_a_view && sharing->users > 1;
@@ -139,8 +137,10 @@ static int take_turn(struct opening *opening)
         return error;
     uint32_t access = sharing->node->record.access;
     /* rsync opens its copy this way to set its xattrs, and a pin would make setting `tier` fail. */
-    bool for_metadata = opening->flags & O_NONBLOCK;
-    bool alone = !sharing->streams && !sharing->library_readers && !for_metadata;
+    if ((opening->flags & (O_ACCMODE | O_NONBLOCK | O_NOFOLLOW)) == (O_NONBLOCK | O_NOFOLLOW))
+        access = ACCESS_STREAM;
+    /* Nor may an automatic view be O_NONBLOCK: a lease probe at the wrong moment would fail it. */
+    bool alone = !sharing->streams && !sharing->library_readers && !(opening->flags & O_NONBLOCK);
     sharing->opening = true;
     opening->policy = access == ACCESS_VIEW ? VIEW_ALWAYS
                       : access == ACCESS_AUTO && alone && opening->handle->access == O_RDONLY

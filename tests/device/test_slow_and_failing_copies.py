@@ -214,3 +214,15 @@ def test_a_fault_at_any_step_loses_nothing(stand_in, tmp_path, operation, lastin
             break
     assert nth > 1
     assert mount.tier("device")["used"] == 0
+
+
+def test_a_device_request_that_waits_for_a_writer_does_not_fail_its_writes(stand_in):
+    mount, client = stand_in.mount(), stand_in.client()
+    path = mount / "buffer"
+    put(path, noise(MIB))
+    with opened(path) as fd:
+        client.send("fetch", path)
+        eventually(lambda: mount.status()["waiters"], "the request to wait")
+        for turn in range(20_000):
+            os.pwrite(fd, b"%05d" % turn, 0)
+    assert client.receive()[:5] == b"19999"

@@ -88,6 +88,11 @@ void node_end_library_view(struct fs *mount, struct node *node, bool writable)
     open_views--;
 }
 
+void node_modified(struct fs *mount, struct node *node)
+{
+    (void)mount, (void)node;
+}
+
 void lore_note_access(struct fs *mount, struct node *node, const struct caller *caller,
                       enum lore_access access, int flags, struct wait *wait)
 {

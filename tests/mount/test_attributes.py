@@ -163,3 +163,11 @@ def test_looking_never_unspills(mount, cli):
     assert "disk" in cli("ls", mount / "file").stdout
     assert json.loads(cli("status", "--json", mount).stdout)["pid"] == mount.pid
     assert get_count(mount / "file", "host_bytes") == 0
+
+
+def test_rsync_copies_a_spilled_tree_whose_files_open_as_views(folder):
+    (folder / "tree").mkdir()
+    set_attr(folder / "tree", "access", "view")
+    data = put(folder / "tree/file", noise(MIB), tier="disk")
+    assert run("rsync", "-aX", f"{folder}/tree/", f"{folder}/copy/").stderr == ""
+    assert_holds(folder / "copy/file", data)

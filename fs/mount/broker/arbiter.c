@@ -178,20 +178,31 @@ static int grant_one(struct request *request, struct hold *hold)
     return error ? refuse(request, error, hold) : 0;
 }
 
+static void ungrant(struct request *request, size_t count)
+{
+    while (count--) {
+        struct hold *hold = request->holds[count];
+        node_end_library_view(request->client->broker->fs, hold->node, hold->writable);
+        hold_ungrant(hold);
+    }
+}
+
+/* Handles are shut out before any pin is taken: a pin, however brief, can fail their writes. */
 static int grant(struct request *request)
 {
     for (size_t i = 0; i < request->count; i++) {
         int result = grant_one(request, request->holds[i]);
-        if (!result)
-            continue;
-        while (i--) {
-            struct hold *hold = request->holds[i];
-            node_end_library_view(request->client->broker->fs, hold->node, hold->writable);
-            hold_ungrant(hold);
+        if (result) {
+            ungrant(request, i);
+            return result;
         }
-        return result;
     }
-    return 0;
+    int result = reserve(request);
+    if (result) {
+        unreserve(request);
+        ungrant(request, request->count);
+    }
+    return result;
 }
 
 static void decide(struct request *request, int status)
@@ -208,9 +219,7 @@ static void decide(struct request *request, int status)
 static void try_views(struct request *request, uint64_t now)
 {
     int result = measure_ranges(request) ?: check_fit(request) ?: check_locks(request)
-                 ?: check_turn(request, now);
-    if (!result && (result = reserve(request) ?: grant(request)))
-        unreserve(request);
+                 ?: check_turn(request, now) ?: grant(request);
     if (result != BLOCKED)
         decide(request, result);
 }

@@ -107,6 +107,8 @@ static void give_room_back(struct fs *fs, struct hold *hold)
     }
     if (hold->view)
         view_release(hold->view);
+    if (hold->writable)
+        node_modified(fs, hold->node);
     node_end_library_view(fs, hold->node, hold->writable);
 }
 

@@ -296,10 +296,13 @@ static void prefetch(struct request *request, const struct wire_range *range)
     if (!error && length && request->tier == TIER_DEVICE) {
         struct view *view;
         request_may_block(request);
-        if (!request->overloaded &&
-            !view_reserve(buffer, TIER_DEVICE, range->offset, length, false, &view)) {
-            view_fill(view, &request->wait);
-            view_release(view);
+        struct fs *fs = request->client->broker->fs;
+        if (!request->overloaded && !node_begin_library_view(fs, hold->node, false)) {
+            if (!view_reserve(buffer, TIER_DEVICE, range->offset, length, false, &view)) {
+                view_fill(view, &request->wait);
+                view_release(view);
+            }
+            node_end_library_view(fs, hold->node, false);
         }
     }
     holds_end(request->client->broker, &hold, 1);
