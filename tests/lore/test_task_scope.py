@@ -166,6 +166,23 @@ def test_a_buffer_changed_through_a_view_is_dumped_as_it_was(mount):
     assert files(place(mount) / "output") == {"buffer": b"abcd" + before[4:]}
 
 
+def test_a_view_belongs_to_the_task_of_its_own_thread(mount):
+    put(mount / "buffer", b"old")
+
+    def work():
+        with (
+            lore.task(7, 1, select="7", mount=mount),
+            spillfs.acquire(write=[mount / "buffer"]) as views,
+        ):
+            memoryview(views[0])[:] = b"new"
+
+    with lore.task(7, 0, select="7", mount=mount):
+        in_parallel(work)
+    assert files(place(mount, 7, 1) / "input-0") == {"buffer": b"old"}
+    assert files(place(mount, 7, 1) / "output") == {"buffer": b"new"}
+    assert files(place(mount, 7, 0) / "input-0") == {}
+
+
 def test_a_process_that_hangs_holding_the_interpreter_and_is_killed(mount):
     put(mount / "in", b"needed")
     program = """if True:

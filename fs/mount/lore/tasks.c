@@ -227,8 +227,8 @@ static bool belongs_to(struct task *task, const struct caller *caller, const pid
         return false;
     if (task->watch == LORE_WATCH_DESCENDANTS)
         return depth > 0;
-    if (view && !depth && idmap_find(&task->expected_views, view))
-        return true;
+    if (view && !depth)
+        return idmap_find(&task->expected_views, view) != NULL;
     struct member *member;
     list_for_each (member, &task->members, link)
         if (depth ? was_started_by(task, member, lineage[depth - 1])
