@@ -9,6 +9,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
+#include <linux/magic.h>
 #include <malloc.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -17,6 +18,7 @@
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/statvfs.h>
 #include <sys/un.h>
 #include <sys/wait.h>
@@ -123,7 +125,7 @@ static int open_device(struct mount_options *options)
     if (gpu_store_open(&config->device_store) != 0) {
         config->device_store = NULL;
         if (options->device_quota)
-            log_message(LOG_WARNING, "no device tier: %s", gpu_error());
+            cli_fail("warning: --device-quota is ignored: %s", gpu_error());
         return 0;
     }
     uint64_t available = config->device_store->free_bytes;
@@ -152,6 +154,16 @@ static void notify_systemd(const char *message)
     close(channel);
 }
 
+static void warn_unless_in_ram(const char *host_dir)
+{
+    struct statfs filesystem;
+    if (host_dir && statfs(host_dir, &filesystem) == 0 && filesystem.f_type != TMPFS_MAGIC &&
+        filesystem.f_type != RAMFS_MAGIC)
+        cli_fail("warning: --host-dir %s is not in RAM, so the host tier will be slow; name a "
+                 "folder on a tmpfs",
+                 host_dir);
+}
+
 static void on_ready(void *context)
 {
     struct daemon *daemon = context;
@@ -165,6 +177,7 @@ static void on_ready(void *context)
     if (options->config.tiers.device_store)
         sprintf(quotas + length, ", device quota %s",
                 format_size(stats.usage[TIER_DEVICE].quota).text);
+    warn_unless_in_ram(options->config.tiers.host_dir);
     if (daemon->parent >= 0) {
         if (!options->config.tiers.host_quota || !options->disk_quota)
             printf("spillfs: %s\n", quotas);

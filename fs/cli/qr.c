@@ -190,6 +190,11 @@ static int parse(const struct command *command, struct request *request, int arg
     if (options->tile && options->inner_block > options->tile)
         return cli_usage("--inner-block %u must not exceed --tile %u", options->inner_block,
                          options->tile);
+    const char *outputs[] = {request->output, request->q, request->triangle, request->factors};
+    for (size_t i = 0; i < sizeof outputs / sizeof *outputs; i++)
+        if (outputs[i] && strcmp(outputs[i], "-") == 0)
+            return cli_usage("%s cannot use '-' for a standard stream; name a file, such as ./-",
+                             request->name);
     return command->validate(request);
 }
 

@@ -11,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -344,7 +345,56 @@ static int consider(struct env *env, const char *path, bool is_directory)
     return 0;
 }
 
+int env_refuse_dead(const char *path)
+{
+    struct statfs filesystem; /* unlike stat, never answered from the kernel's cache */
+    if (!path || statfs(path, &filesystem) == 0 || (errno != ENOTCONN && errno != ECONNABORTED))
+        return 0;
+    return client_fail(
+        -ENOTCONN, "%s: the mount's daemon is gone; run 'spillfs mount' again to recover", path);
+}
+
+/* A mount that the user named, by `source`, must be one. */
+static int take_named(struct env *env, const char *mount, const char *source)
+{
+    struct stat file;
+    int error = env_refuse_dead(mount);
+    if (error)
+        return error;
+    error = stat(mount, &file) ? client_fail_errno(-errno, "cannot open %s", mount)
+                               : consider(env, mount, S_ISDIR(file.st_mode));
+    /* A replay lets a plain directory stand for the mount. */
+    if (!error || (error == -ENOTSUP && getenv("SPILLFS_LORE_REPLAY")))
+        return 0;
+    bool mistyped = error == -ENOTSUP || error == -ENOENT || error == -ENOTDIR;
+    return client_fail(error, "%s: %s%s", source, spillfs_error(),
+                       mistyped ? "; name a mount, or leave it unset" : "");
+}
+
+static int choose_mount(struct env *env, const char *mount, const char *const *paths, size_t count)
+{
+    /* A replay needs no mount, and the recorded one may be gone. */
+    if (mount && getenv("SPILLFS_LORE_REPLAY"))
+        mount = NULL;
+    int error = mount ? take_named(env, mount, "the mount option") : 0;
+    for (size_t i = 0; i < count && !error; i++) {
+        error = env_refuse_dead(paths[i]);
+        if (!error && paths[i] && !env->directory[0])
+            consider(env, paths[i], false);
+    }
+    const char *fallback = getenv("SPILLFS_MOUNT");
+    if (error || env->directory[0] || !fallback || !*fallback)
+        return error;
+    error = take_named(env, fallback, "SPILLFS_MOUNT");
+    return env_on_mount(env) ? 0 : error;
+}
+
 int env_open(const char *const *paths, size_t count, struct env **out)
+{
+    return env_open_on(NULL, paths, count, out);
+}
+
+int env_open_on(const char *mount, const char *const *paths, size_t count, struct env **out)
 {
     struct env *env = calloc(1, sizeof *env);
     if (!env)
@@ -354,17 +404,10 @@ int env_open(const char *const *paths, size_t count, struct env **out)
     env->charges.options.task = new_task();
     pthread_mutex_init(&env->lock, NULL);
     pthread_cond_init(&env->released, NULL);
-    for (size_t i = 0; i < count && !env->directory[0]; i++)
-        if (paths[i])
-            consider(env, paths[i], false);
-    const char *mount = getenv("SPILLFS_MOUNT");
-    int error = !env->directory[0] && mount && *mount ? consider(env, mount, true) : 0;
-    /* A replay lets a plain directory stand for the mount. */
-    if (error == -ENOTSUP && getenv("SPILLFS_LORE_REPLAY"))
-        error = 0;
-    if (error && !env_on_mount(env)) {
+    int error = choose_mount(env, mount, paths, count);
+    if (error) {
         env_close(env);
-        return client_fail(error, "SPILLFS_MOUNT: %s", spillfs_error());
+        return error;
     }
     *out = env;
     return 0;

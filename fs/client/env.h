@@ -24,6 +24,10 @@ struct env_counters {
  * be NULL, or not exist yet), else to $SPILLFS_MOUNT, else to files in $TMPDIR or /var/tmp.
  */
 int env_open(const char *const *paths, size_t count, struct env **out);
+/* The same, but `mount`, unless NULL, comes first and is refused if it is not on a live mount. */
+int env_open_on(const char *mount, const char *const *paths, size_t count, struct env **out);
+/* -ENOTCONN, with the way out, if `path` is on a mount whose daemon is gone. NULL passes. */
+int env_refuse_dead(const char *path);
 /* Every view must have been released, and every buffer destroyed. NULL is ignored. */
 void env_close(struct env *env);
 

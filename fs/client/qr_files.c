@@ -28,6 +28,8 @@ int qr_read_start(struct qr_job *job, const char *path, int lore_input, const ch
                   void *bytes, size_t *size, uint64_t *file_size)
 {
     struct stat file;
+    if (env_refuse_dead(path))
+        return -ENOTCONN;
     if (stat(path, &file))
         return client_fail_errno(-errno, "cannot open %s", path);
     if (!S_ISREG(file.st_mode))

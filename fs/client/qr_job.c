@@ -189,14 +189,14 @@ static int forward_progress(void *context, const char *phase, double fraction)
         &(struct spillfs_qr_progress){options->progress_context, phase, fraction});
 }
 
-static int judge(const char *name, double ratio)
+static int judge(const char *name, double ratio, const char *advice)
 {
     if (ratio <= SPILLFS_QR_CHECK_LIMIT)
         return 0;
     return client_fail(-ERANGE,
                        "the check failed: the %s ratio is %.3g, above %d; nothing was written, "
-                       "and without --check it would be",
-                       name, ratio, SPILLFS_QR_CHECK_LIMIT);
+                       "and without --check it would be%s",
+                       name, ratio, SPILLFS_QR_CHECK_LIMIT, advice);
 }
 
 static void report_plan(struct qr_job *job, const struct qr_setup *setup)
@@ -245,9 +245,13 @@ static int attempt(struct qr_job *job, const struct qr_operation *operation, voi
     report->gflops = err ? 0 : job->flops / report->seconds / 1e9;
     if (!err && job->problem.check)
         err = operation->check(job, context);
-    err = err ?: judge("residual", report->residual);
-    err = err ?: judge("orthogonality", report->orthogonality);
-    err = err ?: judge("solution", report->solution);
+    err = err ?: judge("residual", report->residual, "");
+    err = err ?: judge("orthogonality", report->orthogonality, "");
+    err =
+        err
+            ?: judge(
+                   "solution", report->solution,
+                   ". This ratio grows with A's entries: rescale A and B so that they are near 1");
     qr_close(job->engine);
     report_outcome(job, setup);
     err = err ?: qr_commit_outputs(job);
@@ -303,14 +307,14 @@ static int run_anywhere(struct qr_job *job, const struct qr_operation *operation
 
 static int open_env(struct qr_job *job)
 {
-    const char *paths[1 + QR_MAX_INPUTS + QR_MAX_OUTPUTS + 1] = {job->options.mount};
-    size_t count = 1;
+    const char *paths[QR_MAX_INPUTS + QR_MAX_OUTPUTS + 1];
+    size_t count = 0;
     for (size_t i = 0; i < QR_MAX_INPUTS; i++)
         paths[count++] = job->inputs[i].path;
     for (size_t i = 0; i < QR_MAX_OUTPUTS; i++)
         paths[count++] = job->outputs[i].path;
     paths[count++] = job->new_directory;
-    int err = env_open(paths, count, &job->env);
+    int err = env_open_on(job->options.mount, paths, count, &job->env);
     if (!err && lore_is_profiled(job->task))
         env_set_trace(job->env, trace, job->task);
     return err;

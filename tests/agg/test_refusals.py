@@ -2,11 +2,13 @@
 
 import errno
 
+import polars as pl
 import pyarrow as pa
 import pytest
 
 from tests.agg.driver import Refused, aggregate, run
 from tests.device.stand_in import gpu_name
+from tests.support import assert_refused
 
 TABLE = pa.table(
     {
@@ -112,3 +114,9 @@ def test_the_gpu_is_never_quietly_replaced():
         pytest.skip("this machine has a GPU")
     assert_refuses("cannot use the GPU", TABLE, "k", device="gpu", code=errno.ENODEV)
     assert run(TABLE, "k", device="auto").report.device == 2
+
+
+@pytest.mark.parametrize("query", [["--by", "k"], ["--agg", "sum(k)"]])
+def test_a_type_that_is_not_standard_arrow(cli, tmp_path, query):
+    pl.DataFrame({"k": [1]}, schema={"k": pl.Int128}).write_ipc(tmp_path / "wide.arrow")
+    assert_refused(cli("agg", tmp_path / "wide.arrow", *query, check=False), "'k'", "cast it")

@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 
 import pytest
 
@@ -28,7 +29,11 @@ def try_mount(state, mountpoint, *options):
         ("--host-quota -5M", "-5M"),
         ("--host-quota 1M", "16"),
         ("--host-quota 99999999999999999999G", "9999"),
-        ("--disk-quota 150%", "150%"),
+        ("--disk-quota 150%", "'150%' is over 100%"),
+        ("--host-quota 200%", "over 100%"),
+        ("--metrics foo", "ADDR:PORT"),
+        ("--metrics 127.0.0.1:70000", "ADDR:PORT"),
+        ("-o metrics=::1:80", "ADDR:PORT"),
         ("--host-qouta 1G", "--host-qouta"),
         ("--host-quota", "--host-quota"),
         ("--compress sometimes", "sometimes"),
@@ -127,3 +132,17 @@ def test_umount_of_a_busy_mount_fails_and_loses_nothing(mount, cli, options):
         assert_refused(cli("umount", *options, mount, check=False), mount)
     assert mounts_under(mount.path)
     assert_holds(mount / "file", data)
+
+
+@pytest.mark.parametrize("parent", ["/var/tmp", "/dev/shm"])
+def test_a_host_folder_gets_a_warning_unless_it_is_in_ram(make_mount, parent):
+    in_ram = run("stat", "-fc", "%T", parent).stdout.strip() in ("tmpfs", "ramfs")
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        mount = make_mount("--host-dir", folder)
+        mount.umount()
+    assert ("is not in RAM" in mount.log()) != in_ram
+
+
+def test_a_device_quota_with_no_gpu_gets_a_plain_line(make_mount):
+    mount = make_mount("--device-quota", "1G", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert mount.log().startswith("spillfs: warning: --device-quota is ignored: ")

@@ -247,7 +247,7 @@ def test_a_failed_check_reports_its_ratio_and_writes_nothing(cli):
     np.save("a.npy", random_matrix(50, 5) * 1e9)  # the solution ratio grows with A's scale
     np.save("b.npy", random_matrix(50, 1))
     result = cli("lstsq", "a.npy", "b.npy", "-o", "x.npy", "--check", check=False)
-    assert_refused(result, "check failed", "above 60")
+    assert_refused(result, "check failed", "above 60", "rescale")
     assert "FAILED" in result.stdout
     assert not os.path.exists("x.npy")
 
@@ -320,3 +320,39 @@ def test_saved_factors_are_as_the_manual_describes(solver):
                 t = blocks[block][height : height + len(columns), columns]
                 q -= q @ v @ t @ v.T
     assert_close(q[:21, :14], reduced)
+
+
+@pytest.mark.parametrize(
+    "command", ["qr a.npy --r", "qr a.npy --q", "lq a.npy --factors", "lstsq a.npy a.npy -o"]
+)
+def test_a_dash_is_not_taken_for_a_file_name(refused, command):
+    np.save("a.npy", np.eye(3))
+    refused(f"{command} -", "'-'", "name a file", status=2)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "cause"),
+    [
+        ("nope", "No such file"),
+        (".", "not on a spillfs mount"),
+        ("a.npy", "not on a spillfs mount"),
+    ],
+)
+def test_a_wrong_mount_is_refused(refused, wrong, cause):
+    np.save("a.npy", np.eye(3))
+    refused(f"qr a.npy --r r.npy --mount {wrong}", cause, "name a mount")
+
+
+def test_a_dead_mount_names_the_way_out(cli, refused, mount):
+    np.save("a.npy", np.eye(3))
+    np.save(mount / "a.npy", np.eye(3))
+    cli("qr", "a.npy", "--factors", mount / "f", "--mount", mount)
+    mount.kill()
+    for command in (
+        f"qr {mount}/a.npy",
+        f"qr a.npy --r {mount}/r.npy",
+        f"qr a.npy --mount {mount}",
+        f"ormqr {mount}/f --q q.npy",
+    ):
+        refused(command, "daemon is gone", "'spillfs mount'")
+    mount.start()

@@ -201,6 +201,9 @@ static int refuse_other_columns(const struct builder *builder)
 static int unsupported(const struct builder *builder, const struct agg_field *field,
                        const char *use, const char *needs)
 {
+    struct arrow_type type;
+    if (field->format && (arrow_type_parse(field->format, &type) || type.kind == ARROW_INT128))
+        needs = "a standard Arrow type; cast it, as to int64 or a decimal";
     return arrow_fail(builder->error, -EINVAL,
                       "column '%.200s' has the unsupported type %s: %s needs %s",
                       agg_schema_name(builder->input, field->position),
