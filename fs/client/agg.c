@@ -266,7 +266,7 @@ static int open_aggregate(struct aggregate *aggregate, const struct op_env *env,
 {
     struct ArrowArrayStream input = {input_schema, input_next, input_error, input_release,
                                      aggregate};
-    int err = env ? 0 : env_open(&options->mount, 1, &aggregate->env);
+    int err = env ? 0 : env_open_on(options->mount, NULL, 0, &aggregate->env);
     if (err)
         return arrow_fail(error, err, "%s", spillfs_error());
     env = env ?: env_ops(aggregate->env);

@@ -45,7 +45,8 @@ int spillfs_agg_files(const struct spillfs_agg_options *options, const char *con
     struct spillfs_agg_options known = *options;
     known.size = sizeof known;
     struct env *env = NULL;
-    err = options->mount ? env_open(&options->mount, 1, &env) : env_open(paths, count, &env);
+    err =
+        options->mount ? env_open_on(options->mount, NULL, 0, &env) : env_open(paths, count, &env);
     if (!err)
         err = open_on(env, known, paths, count, output);
     if (!err) {

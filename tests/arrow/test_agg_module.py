@@ -82,3 +82,10 @@ def test_arguments_as_people_write_them(tmp_path):
     for arguments in ({"by": [2024]}, {"by": 2024}, {"aggs": {"v": "sum"}}):
         with pytest.raises(TypeError, match="take strings"):
             agg.aggregate(ROWS, **arguments)
+
+
+def test_a_wrong_mount_is_refused(tmp_path):
+    for data in ROWS, save(tmp_path / "rows.arrow", ROWS):
+        for wrong in tmp_path, tmp_path / "absent":
+            with pytest.raises((ValueError, OSError), match="name a mount"):
+                sums(data, mount=wrong)
