@@ -8,10 +8,9 @@ import os
 import shlex
 import sys
 
-from tests.support.paths import BUILD, REPO
+from tests.support.paths import BUILD
 
 WRAPPER = BUILD / "python"
-SUPPRESSIONS = f"suppressions={REPO}/tests/support/tsan.supp"
 OPTIONS = {
     "ASAN_OPTIONS": "allocator_may_return_null=1",
     "UBSAN_OPTIONS": "print_stacktrace=1",
@@ -30,7 +29,6 @@ def write_wrapper():
         "import os, sys\n"
         "if os.environ.pop('LD_PRELOAD', None):\n"
         f"    for name in {list(PYTHON_ONLY)}: os.environ.pop(name, None)\n"
-        f"    os.environ['TSAN_OPTIONS'] = {SUPPRESSIONS!r}\n"
         f"    sys.executable = {str(WRAPPER)!r}\n"
     )
     # A C++ runtime that loads later than the sanitizer's cannot throw.
