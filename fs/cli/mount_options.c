@@ -2,6 +2,7 @@
 
 #include "fs/cli/cli.h"
 #include "fs/common/units.h"
+#include "fs/mount/metrics_http.h"
 #include "tiers/clock.h"
 
 #include <getopt.h>
@@ -71,18 +72,6 @@ static bool is_over_100_percent(const char *value)
     return strtod(value, &unit) > 100 && strcmp(unit, "%") == 0;
 }
 
-/* Only the form: whether the address can be bound shows when the daemon starts. */
-static bool is_address_and_port(const char *value)
-{
-    const char *colon = strrchr(value, ':');
-    if (!colon || colon == value || colon[1 + strspn(colon + 1, "0123456789")])
-        return false;
-    long port = strtol(colon + 1, NULL, 10);
-    bool bracketed = *value == '[' && colon[-1] == ']';
-    return port >= 1 && port <= UINT16_MAX &&
-           (bracketed ? colon - value > 2 : strchr(value, ':') == colon);
-}
-
 static int set_size(struct mount_options *options, const struct option *flag, const char *value)
 {
     uint64_t bytes, memory = machine_memory();
@@ -140,7 +129,7 @@ static int set(struct mount_options *options, const struct option *flag, const c
             return bad_value(flag->name, value, "a duration above zero; try 500ms, 30s or 2m");
         return CLI_GO_ON;
     case METRICS:
-        if (!is_address_and_port(value))
+        if (!metrics_address_is_valid(value))
             return bad_value(flag->name, value, "ADDR:PORT; try 127.0.0.1:9747 or [::1]:9747");
         options->config.metrics_address = value;
         return CLI_GO_ON;

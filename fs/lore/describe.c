@@ -70,7 +70,7 @@ json_t *lore_plan(const struct lore_start *start, const struct spillfs_lore_opti
     if (!out && mount->root < 0) {
         if (lore_options_have_trigger(own))
             lore_warn("loreId-%u partition-%u cannot be dumped: there is no mount; set "
-                      "SPILLFS_MOUNT, or name a directory with --lore-out (`out` in the library)",
+                      "SPILLFS_MOUNT, or name a directory with --out (--lore-out for an operator)",
                       start->id, start->partition);
         return NULL;
     }

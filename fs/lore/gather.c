@@ -245,7 +245,10 @@ static bool should_split(int whole, int64_t *rows)
     if (result < 0)
         return false;
     *rows = total;
-    return count > 1 && count <= SPLIT_MAX_BATCHES;
+    char magic[6];
+    bool is_file = pread(whole, magic, sizeof magic, 0) == sizeof magic &&
+                   !memcmp(magic, "ARROW1", sizeof magic);
+    return count > is_file && count <= SPLIT_MAX_BATCHES;
 }
 
 static int place_item(struct gathering *gathering, const json_t *item, const char *path)

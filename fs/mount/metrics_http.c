@@ -41,7 +41,7 @@ static int load_library(struct metrics *server)
     return missing ? -ELIBACC : 0;
 }
 
-static int resolve(const char *address, struct addrinfo **found)
+static int split_address(const char *address, char host[NI_MAXHOST], const char **port_text)
 {
     const char *colon = strrchr(address, ':');
     if (!colon)
@@ -58,10 +58,26 @@ static int resolve(const char *address, struct addrinfo **found)
     } else if (memchr(address, ':', length)) {
         return -EINVAL;
     }
-    char host[NI_MAXHOST] = "";
-    if (!length || length >= sizeof host)
+    if (!length || length >= NI_MAXHOST)
         return -EINVAL;
-    memcpy(host, address, length);
+    *(char *)mempcpy(host, address, length) = '\0';
+    *port_text = port;
+    return 0;
+}
+
+bool metrics_address_is_valid(const char *address)
+{
+    char host[NI_MAXHOST];
+    const char *port;
+    return split_address(address, host, &port) == 0;
+}
+
+static int resolve(const char *address, struct addrinfo **found)
+{
+    char host[NI_MAXHOST];
+    const char *port;
+    if (split_address(address, host, &port))
+        return -EINVAL;
     struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
     return getaddrinfo(host, port, &hints, found) ? -EADDRNOTAVAIL : 0;
 }

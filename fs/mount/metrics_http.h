@@ -1,6 +1,7 @@
 /* The HTTP server that Prometheus scrapes. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdio.h>
 
 /* Loaded on demand: it brings GnuTLS, which every other command would pay for at start-up. */
@@ -17,3 +18,6 @@ int metrics_http_start(const char *address, int (*write)(void *context, FILE *st
 
 /* Waits for requests in progress and frees the server. Ignores NULL. */
 void metrics_http_stop(struct metrics *server);
+
+/* Only the form, ADDR:PORT. Whether it can be bound shows when the server starts. */
+bool metrics_address_is_valid(const char *address);

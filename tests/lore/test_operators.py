@@ -279,3 +279,12 @@ def test_ormqr_replays_from_saved_factors(tmp_path):
     shutil.rmtree(tmp_path / "f")
     assert_replays(place(tmp_path / "qr"))
     assert_replays(place(tmp_path))
+
+
+def test_a_stream_of_one_batch_is_dumped_as_an_ipc_file(tmp_path):
+    table = rows(100, 10)
+    with pa.ipc.new_stream(tmp_path / "rows", table.schema) as stream:
+        stream.write_table(table)
+    spillfs_cli("agg", tmp_path / "rows", *QUERY, *TASK, "--lore-out", tmp_path / "lore")
+    assert pa.ipc.open_file(place(tmp_path) / "input-0/batch-0.arrow").read_all() == table
+    assert_replays(place(tmp_path))
