@@ -145,6 +145,15 @@ static int delete_range(struct catalog *catalog, MDB_txn *txn, MDB_val from, con
     return result;
 }
 
+static int put(struct catalog *catalog, MDB_txn *txn, MDB_val *key, const MDB_val *payload)
+{
+    uint64_t inode = key_u64_at(key, 0);
+    if (inode < catalog->newest_inode)
+        return record_put(txn, catalog->table, key, payload->mv_data, payload->mv_size);
+    catalog->newest_inode = inode;
+    return record_append(txn, catalog->table, key, payload->mv_data, payload->mv_size);
+}
+
 static int apply(struct catalog *catalog, struct batch *batch)
 {
     MDB_txn *txn;
@@ -161,9 +170,8 @@ static int apply(struct catalog *catalog, struct batch *batch)
             result = delete_range(catalog, txn, key, &payload);
         } else {
             changes_note(&catalog->changes, &key);
-            result = operation.verb == PUT
-                         ? record_put(txn, catalog->table, &key, payload.mv_data, payload.mv_size)
-                         : mdb_del(txn, catalog->table, &key, NULL);
+            result = operation.verb == PUT ? put(catalog, txn, &key, &payload)
+                                           : mdb_del(txn, catalog->table, &key, NULL);
         }
         if (result == MDB_NOTFOUND)
             result = 0;

@@ -83,7 +83,7 @@ ssize_t catalog_get_named(struct catalog *catalog, uint64_t inode, enum record_k
 int catalog_list_named(struct catalog *catalog, uint64_t inode, enum record_kind kind,
                        name_visitor *visit, void *context);
 
-/* Any may be NULL. Records come in order of inode: content, chunks, entries, inode, quota. */
+/* Any may be NULL. Records come in order of inode: entries, inode, quota, content, chunks. */
 struct catalog_visitor {
     int (*content)(void *context, uint64_t inode, const struct content_record *record);
     int (*chunk)(void *context, uint64_t inode, uint32_t index, const struct chunk_record *record);

@@ -109,14 +109,26 @@ void decode_entry(const MDB_val *key, const MDB_val *value, struct entry *entry)
     entry->type = (uint32_t)((const unsigned char *)value->mv_data)[8] << 12;
 }
 
-int record_put(MDB_txn *txn, MDB_dbi table, MDB_val *key, const void *payload, size_t size)
+static int put(MDB_txn *txn, MDB_dbi table, MDB_val *key, const void *payload, size_t size,
+               unsigned flags)
 {
     uint32_t checksum = record_checksum(key, payload, size);
     MDB_val value = {size + CHECKSUM_BYTES, NULL};
-    int result = mdb_put(txn, table, key, &value, MDB_RESERVE);
+    int result = mdb_put(txn, table, key, &value, MDB_RESERVE | flags);
     if (result == 0) {
         memcpy(value.mv_data, payload, size);
         memcpy((char *)value.mv_data + size, &checksum, sizeof checksum);
     }
     return result;
+}
+
+int record_put(MDB_txn *txn, MDB_dbi table, MDB_val *key, const void *payload, size_t size)
+{
+    return put(txn, table, key, payload, size, 0);
+}
+
+int record_append(MDB_txn *txn, MDB_dbi table, MDB_val *key, const void *payload, size_t size)
+{
+    int result = put(txn, table, key, payload, size, MDB_APPEND);
+    return result == MDB_KEYEXIST ? put(txn, table, key, payload, size, 0) : result;
 }

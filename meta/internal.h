@@ -31,7 +31,8 @@ struct catalog {
     char *durable_path;
     char *replacement_path; /* of `durable`, until the first checkpoint after a salvage */
     uint64_t highest_inode;
-    bool commit_failed; /* LMDB may refuse every transaction until `durable` is reopened */
+    uint64_t newest_inode; /* the highest that has been written since */
+    bool commit_failed;    /* LMDB may refuse every transaction until `durable` is reopened */
     size_t last_good_commit;
     /* Keys changed since the last checkpoint, each after its uint16_t size. A content key stands
      * for the chunks too. */
@@ -96,6 +97,9 @@ bool record_is_intact(const MDB_val *key, const MDB_val *value);
 size_t chunk_record_size(const struct chunk_record *record);
 void decode_entry(const MDB_val *key, const MDB_val *value, struct entry *entry);
 int record_put(MDB_txn *txn, MDB_dbi table, MDB_val *key, const void *payload, size_t size);
+/* The same for a key that may be the last: appending leaves full pages behind, not half-empty ones.
+ */
+int record_append(MDB_txn *txn, MDB_dbi table, MDB_val *key, const void *payload, size_t size);
 
 /* catalog.c */
 int catalog_error(int lmdb_result);

@@ -7,9 +7,9 @@
 #define ROOT_INODE 1
 #define FRAMES_PER_CHUNK 16
 
+/* In the order in which a new file gets them, so that each is appended and pages are left full. */
 enum record_kind {
-    RECORD_CONTENT = 'c',
-    RECORD_CHUNK = 'd',
+    RECORD_SEAL = 'a', /* on inode 0, in the durable catalog only */
     RECORD_ENTRY = 'e',
     RECORD_INODE = 'i',
     RECORD_BACKLINK = 'l',
@@ -17,7 +17,8 @@ enum record_kind {
     RECORD_SETTING = 's', /* on inode 0 */
     RECORD_TARGET = 't',
     RECORD_XATTR = 'x',
-    RECORD_SEAL = 'z', /* on inode 0, in the durable catalog only */
+    RECORD_CONTENT = 'y',
+    RECORD_CHUNK = 'z',
 };
 
 struct inode_record {

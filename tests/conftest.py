@@ -37,6 +37,8 @@ def _has_passthrough():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
+    # A shell's `&` ignores SIGINT, and the programs that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # A folder of its own, because runs that share pytest's delete each other's files.
     if not config.option.basetemp:
         config.option.basetemp = tempfile.mkdtemp(prefix="spillfs-pytest-")

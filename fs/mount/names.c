@@ -99,8 +99,8 @@ static int commit_name(struct fs *fs, struct node *directory, const char *name, 
     struct inode_record parent = directory->record;
     parent.mtime = parent.ctime = record.ctime;
     parent.links += S_ISDIR(record.mode);
-    batch_put_entry(batch, directory->inode, name, node->inode, record.mode);
     batch_put_inode(batch, node->inode, &record);
+    batch_put_entry(batch, directory->inode, name, node->inode, record.mode);
     batch_put_inode(batch, directory->inode, &parent);
     int error = catalog_commit(fs->catalog, batch);
     if (!error) {

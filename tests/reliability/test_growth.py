@@ -89,6 +89,17 @@ def test_from_a_hundred_thousand_files_to_a_million(make_mount):
 
 
 @pytest.mark.soak
+def test_a_spilled_file_takes_under_a_kibibyte_too(make_mount):
+    mount = make_mount(host_quota="16M")
+    empty = metadata_bytes(mount)
+    add_files(mount.path, range(100_000), b"data")
+    sync(mount)
+    each = (metadata_bytes(mount) - empty) / 100_000
+    print(f"{each:.0f} bytes each")
+    assert each < KIB
+
+
+@pytest.mark.soak
 def test_from_one_gibibyte_spilled_to_ten(make_mount):
     mount = make_mount(host_quota="64M", disk_quota="12G")
     block = noise(MIB)
