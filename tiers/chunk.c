@@ -173,14 +173,14 @@ static void move_to(struct chunk *chunk, enum chunk_state to)
     chunk->state = to;
     if (1u << to & OFF_HOST) {
         chunk->charge = 0;
-        chunk->backed = chunk->probation = chunk->leaving = chunk->stuck = false;
+        chunk->backed = chunk->scanned = chunk->probation = chunk->leaving = chunk->stuck = false;
         chunk->misses = 0;
     } else if (!chunk->charge) {
         chunk->charge = chunk_cost(chunk->buffer, chunk->index);
         chunk->touched_at = ++tiers_of(chunk->buffer)->ticks;
     }
     if (state_is_unsaved(to))
-        chunk->probation = false;
+        chunk->scanned = chunk->probation = false;
 }
 
 void chunk_set_state(struct chunk *chunk, enum chunk_state to)
@@ -281,6 +281,7 @@ void chunk_touch(struct chunk *chunk, bool by_scan)
 {
     chunk->touched_at = ++tiers_of(chunk->buffer)->ticks;
     chunk->stuck = false;
+    chunk->scanned &= by_scan;
     if (chunk->probation && !by_scan) {
         chunk_begin_update(chunk);
         chunk->probation = false;
@@ -316,7 +317,7 @@ void chunk_pin(struct chunk *chunk, bool writable)
         chunk->pin_charge =
             (uint32_t)max_u64(chunk->charge, chunk_cost(chunk->buffer, chunk->index));
     chunk->write_pins += writable;
-    chunk->probation = false;
+    chunk->scanned = chunk->probation = false;
     chunk_end_update(chunk);
 }
 

@@ -23,8 +23,10 @@ bool all_zeros(const void *bytes, size_t length);
 /* XXH3 of the bytes less any trailing zeros, so that it does not depend on where a file ends. */
 uint64_t frame_checksum(const void *bytes, size_t length);
 
-/* Samples the bytes, and returns the codec that suits them: FRAME_VERBATIM if none shrinks them. */
-enum frame_codec codec_choose(struct codec *codec, const void *bytes, size_t length);
+/* Samples the bytes, and returns the codec that suits them: FRAME_VERBATIM if none shrinks them,
+ * or with `only_if_easy` to under a quarter, which is when zstd costs little. */
+enum frame_codec codec_choose(struct codec *codec, const void *bytes, size_t length,
+                              bool only_if_easy);
 
 /*
  * Fills in all of `frame` but its offset. A compressed frame is left in `packed`, which has room

@@ -80,7 +80,7 @@ static void consider_queue(struct choice *choice, struct link *queue, int64_t pr
     }
 }
 
-/* Lowest priority, then coldest. A scan's chunks go first once they take a quarter of the room. */
+/* Lowest priority, then coldest. What scans have passed goes first, past a quarter of the room. */
 static struct choice choose(struct account *scope, bool only_dirty)
 {
     struct choice choice = {0};

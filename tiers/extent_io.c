@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #define PRESSURE_MEMORY (200 * MILLISECOND)
+#define FRAMES_PER_CHOICE 4 /* columns change within a chunk */
 
 /* Consecutive blocks of a segment, and the memory that they go to or come from. */
 struct transfer {
@@ -67,12 +68,19 @@ static uint32_t frame_length(uint32_t extent_length, uint32_t frame)
     return (uint32_t)min_u64(FRAME_BYTES, extent_length - frame * FRAME_BYTES);
 }
 
+enum effort {
+    NO_EFFORT,
+    WHAT_IS_EASY,
+    WITH_A_SPARE_CORE,
+    ALL_THAT_SHRINKS,
+};
+
 struct writer {
     struct tiers *tiers;
     struct lane *lane;
     struct extent *extent;
     int file;
-    bool compress;
+    enum effort effort;
     int disk_error;
     struct transfer transfer;
     uint32_t packed_from, packed_to; /* the part of lane->packed that is not in `transfer` yet */
@@ -116,6 +124,17 @@ static int flush(struct writer *writer)
     return writer->disk_error;
 }
 
+static enum frame_codec choose_codec(const struct writer *writer, const char *bytes,
+                                     uint32_t length)
+{
+    if (writer->effort == NO_EFFORT)
+        return FRAME_VERBATIM;
+    bool only_if_easy = writer->effort == WHAT_IS_EASY ||
+                        (writer->effort == WITH_A_SPARE_CORE && !machine_has_spare_core());
+    return codec_choose(writer->lane->codec, bytes,
+                        min_u64(length, (uint64_t)FRAMES_PER_CHOICE * FRAME_BYTES), only_if_easy);
+}
+
 static int write_frames(struct writer *writer, struct extent_source *source)
 {
     struct lane *lane = writer->lane;
@@ -128,12 +147,9 @@ static int write_frames(struct writer *writer, struct extent_source *source)
         const char *bytes = source->bytes ? source->bytes + offset : lane->frame;
         if (!source->bytes && (error = source->copy(source, offset, length, lane->frame)))
             break;
-        /* Columns change within a chunk, so the choice is made anew every few frames. */
-        if (writer->compress && i % 4 == 0)
-            wanted = codec_choose(lane->codec, bytes,
-                                  source->bytes
-                                      ? min_u64(source->length - offset, UINT64_C(4) * FRAME_BYTES)
-                                      : length);
+        if (i % FRAMES_PER_CHOICE == 0 &&
+            (i == 0 || writer->effort > WHAT_IS_EASY || wanted != FRAME_VERBATIM))
+            wanted = choose_codec(writer, bytes, source->bytes ? source->length - offset : length);
         if (wanted != FRAME_VERBATIM && writer->packed_to + length > lane->packed_bytes &&
             (error = flush(writer)))
             break;
@@ -154,15 +170,17 @@ static int write_frames(struct writer *writer, struct extent_source *source)
 }
 
 /* While writers wait for room, chunks are compressed only beside others that keep the disk busy. */
-static bool should_compress(struct tiers *tiers, const struct extent_source *source)
+static enum effort choose_effort(struct tiers *tiers, const struct extent_source *source)
 {
     if (tiers->config.compression != COMPRESS_AUTO)
-        return tiers->config.compression == COMPRESS_ALWAYS;
-    if (source->unhurried || tiers->disk->used > tiers->root->disk_quota / 2 ||
-        clock_now() - tiers->pressed_at > PRESSURE_MEMORY)
-        return true;
-    return tiers->compressing < tiers->cores &&
-           tiers->writing >= (tiers->save_lanes.count > 3 ? 2 : 1);
+        return tiers->config.compression == COMPRESS_ALWAYS ? ALL_THAT_SHRINKS : NO_EFFORT;
+    if (source->unhurried || tiers->disk->used > tiers->root->disk_quota / 2)
+        return ALL_THAT_SHRINKS;
+    bool pressed = clock_now() - tiers->pressed_at < PRESSURE_MEMORY;
+    unsigned enough_writers = tiers->save_lanes.count > 3 ? 2 : 1;
+    if (tiers->compressing >= tiers->cores || (pressed && tiers->writing < enough_writers))
+        return WHAT_IS_EASY;
+    return WITH_A_SPARE_CORE;
 }
 
 static int write_once(struct writer *writer, struct extent_source *source, struct extent **out)
@@ -171,8 +189,8 @@ static int write_once(struct writer *writer, struct extent_source *source, struc
     struct extent *extent = writer->extent = extent_allocate(source->length);
     if (!extent)
         return -ENOMEM;
-    writer->compress = should_compress(tiers, source);
-    unsigned *active = writer->compress ? &tiers->compressing : &tiers->writing;
+    writer->effort = choose_effort(tiers, source);
+    unsigned *active = writer->effort > WHAT_IS_EASY ? &tiers->compressing : &tiers->writing;
     ++*active;
     engine_unlock(tiers);
     int error = write_frames(writer, source);

@@ -77,7 +77,8 @@ struct chunk {
     uint8_t misses;     /* reads that went around the host tier */
     bool backed : 1;    /* its pages are allocated, so it is safe to map */
     bool untrusted : 1; /* saved under a writable mapping: the extent may be stale already */
-    bool probation : 1; /* unspilled by one scan, and not used since */
+    bool scanned : 1;   /* unspilled by one scan, and not used otherwise */
+    bool probation : 1; /* that scan has passed it */
     bool leaving : 1;   /* chosen for eviction */
     bool stuck : 1;     /* it could not be read, so eviction passes it over until it is used */
     bool storing : 1;   /* a write is copying into it */
@@ -209,6 +210,7 @@ struct tiers {
     struct link lingering, prefetches;
     unsigned prefetch_count;
     uint64_t cheap_view_bytes;
+    uint32_t scan_steps; /* how often any scan has entered a chunk */
     uint64_t pressed_at; /* when somebody last waited for room */
     uint64_t ticks;      /* orders touches and names tickets */
     unsigned cores, waiters, compressing, writing;

@@ -148,12 +148,8 @@ static int load_settled(struct buffer *buffer, uint32_t index, bool by_scan, str
     int error = chunk_fill_begin(buffer, index, wait, &fill);
     if (error)
         return error;
-    if (by_scan && !fill.chunk->pins) {
-        chunk_begin_update(fill.chunk);
-        fill.chunk->probation = true;
-        fill.chunk->misses = 0;
-        chunk_end_update(fill.chunk);
-    }
+    fill.chunk->scanned = by_scan && !fill.chunk->pins;
+    fill.chunk->misses = 0;
     if (fill.chunk->extent && (error = lane_take(tiers, &tiers->load_lanes, wait, &lane)))
         return chunk_fill_end(&fill, NULL, error);
     error = fill_from_extent(&fill, lane, false);

@@ -1,5 +1,6 @@
 #include "tiers/machine.h"
 
+#include <fcntl.h>
 #include <limits.h>
 #include <sched.h>
 #include <stdio.h>
@@ -48,4 +49,16 @@ unsigned machine_usable_cores(void)
     long count = sched_getaffinity(0, sizeof cores, &cores) ? sysconf(_SC_NPROCESSORS_ONLN)
                                                             : CPU_COUNT(&cores);
     return count < 1 ? 1 : (unsigned)count;
+}
+
+bool machine_has_spare_core(void)
+{
+    char text[128];
+    int file = open("/proc/loadavg", O_RDONLY | O_CLOEXEC);
+    ssize_t size = file < 0 ? 0 : read(file, text, sizeof text - 1);
+    if (file >= 0)
+        close(file);
+    const char *end = size > 0 ? memchr(text, '/', (size_t)size) : NULL;
+    const char *runnable = end ? memrchr(text, ' ', (size_t)(end - text)) : NULL;
+    return !runnable || strtol(runnable, NULL, 10) <= sysconf(_SC_NPROCESSORS_ONLN);
 }

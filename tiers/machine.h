@@ -1,6 +1,7 @@
 /* What this process may use of the machine. The library has these too, for operators' defaults. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 /* The RAM, or the limit of the process's control group if that is less. */
@@ -8,3 +9,6 @@ uint64_t machine_memory(void);
 
 /* The cores that the process may run on. */
 unsigned machine_usable_cores(void);
+
+/* Whether a core would be idle but for the calling thread. True when that cannot be told. */
+bool machine_has_spare_core(void);

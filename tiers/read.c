@@ -98,9 +98,15 @@ static bool worth_unspilling(struct chunk *chunk, const struct piece *piece)
 static int read_held(struct chunk *chunk, const struct piece *piece)
 {
     /* A second visit, as opposed to the same scan going on, ends a chunk's probation. */
-    if (chunk->probation && (piece->from == 0 || !piece->continues))
+    if (chunk->scanned && (piece->from == 0 || !piece->continues))
         chunk->misses++;
     chunk_touch(chunk, chunk->misses < 2);
+    if (chunk->scanned && !chunk->probation &&
+        piece->to == chunk_length(chunk->buffer->size, piece->index)) {
+        chunk_begin_update(chunk);
+        chunk->probation = true;
+        chunk_end_update(chunk);
+    }
     int error = copy_resident(chunk, piece);
     chunk_unhold(chunk);
     return error;
@@ -148,12 +154,18 @@ static void read_ahead(struct buffer *buffer, struct read_cursor *cursor, size_t
     uint64_t room = UINT64_MAX;
     for (struct account *account = buffer->account; account; account = account->parent)
         room = min_u64(room, ledger_usable(account));
-    /* Many slow readers in a small tier would evict each other's read-ahead before using it. */
-    if (cursor->run < LEND_BYTES || cursor->next <= cursor->crowded_until ||
+    if (chunks_covering(cursor->next) != chunks_covering(cursor->next - length)) {
+        uint32_t step = ++buffer->tiers->scan_steps;
+        cursor->rivals = cursor->last_step ? step - cursor->last_step - 1 : 0;
+        cursor->last_step = step;
+    }
+    /* Many readers in a small tier would evict each other's read-ahead before using it. */
+    uint64_t share = room / 4 * 3 / CHUNK_BYTES / (cursor->rivals + UINT64_C(1));
+    if (share < 2 || cursor->run < LEND_BYTES || cursor->next <= cursor->crowded_until ||
         (length < FRAME_BYTES / 4 && room < 128 * CHUNK_BYTES))
         return;
-    uint64_t window =
-        min_u64(min_u64(cursor->run / CHUNK_BYTES * 2 + 1, room / 5 / CHUNK_BYTES), MAX_READ_AHEAD);
+    uint64_t window = min_u64(min_u64(cursor->run / CHUNK_BYTES + 1, room / 5 / CHUNK_BYTES),
+                              min_u64(share - 1, MAX_READ_AHEAD));
     uint32_t first = (uint32_t)max_u64(chunks_covering(cursor->next), cursor->prefetched);
     uint32_t end =
         (uint32_t)min_u64(chunks_covering(cursor->next) + window, chunks_covering(buffer->size));

@@ -190,6 +190,7 @@ struct read_cursor {
     uint64_t next, run;
     uint64_t crowded_until; /* up to here it reads around the host tier, which has no room for it */
     uint32_t prefetched;
+    uint32_t last_step, rivals; /* other scans' steps between its last two tell how many run */
 };
 
 /*
