@@ -27,3 +27,6 @@ $(BUILD)/obj/%.empty: %.cu
 
 $(BUILD)/obj/%.image.o: $(BUILD)/obj/%.$(FATBIN) gpu/device/image.S
 	$(CC) -DIMAGE=$(subst /,_,$*) -DFATBIN='"$<"' -c gpu/device/image.S -o $@
+
+# Otherwise make deletes them as intermediates, and compiles the kernels again on its next run.
+.PRECIOUS: $(BUILD)/obj/%.fatbin $(BUILD)/obj/%.empty
