@@ -204,7 +204,8 @@ int catalog_path(struct catalog *catalog, uint64_t inode, char *path, size_t siz
     size_t start = size - 1;
     path[start] = '\0';
     while (inode != ROOT_INODE) {
-        struct entry entry = {0}; int error = catalog_first_link(catalog, inode, &entry);
+        struct entry entry = {0};
+        int error = catalog_first_link(catalog, inode, &entry);
         if (error)
             return error;
         size_t length = strlen(entry.name);

@@ -295,8 +295,7 @@ void handles_close_all(struct fs *fs)
     struct sharing *sharing;
     list_for_each_safe (sharing, &fs->shared_nodes, link) {
         for (unsigned left = sharing->streams + sharing->passthroughs; left; left--)
-            /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a handle is unlinked before it is freed
-             */
+            /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it is unlinked before it is freed */
             handle_close(fs, container_of(sharing->handles.next, struct handle, link));
     }
 }
