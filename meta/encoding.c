@@ -55,10 +55,15 @@ uint32_t stored_checksum(const MDB_val *value)
     return checksum;
 }
 
+static size_t size_with_frames(uint32_t frames)
+{
+    return offsetof(struct chunk_record, frames) + frames * sizeof(struct frame_record);
+}
+
+/* With room for one frame from the start, spilling a small file does not split its full page. */
 size_t chunk_record_size(const struct chunk_record *record)
 {
-    return offsetof(struct chunk_record, frames) +
-           frame_count(record->length) * sizeof *record->frames;
+    return size_with_frames(record->length ? frame_count(record->length) : 1);
 }
 
 static bool has_its_shape(const MDB_val *key, const void *payload, size_t size)
@@ -72,7 +77,8 @@ static bool has_its_shape(const MDB_val *key, const void *payload, size_t size)
         if (tail != 4 || size < offsetof(struct chunk_record, frames) || size > sizeof chunk)
             return false;
         memcpy(&chunk, payload, size);
-        return chunk.length <= FRAMES_PER_CHUNK * FRAME_BYTES && size == chunk_record_size(&chunk);
+        return chunk.length <= FRAMES_PER_CHUNK * FRAME_BYTES &&
+               size >= size_with_frames(frame_count(chunk.length));
     case RECORD_ENTRY:
         return tail > 8 && size == 9;
     case RECORD_INODE:

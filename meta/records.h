@@ -60,7 +60,7 @@ struct frame_record {
     uint32_t codec : 8;
 };
 
-/* Stored up to its last frame. Segment 0 means no extent: zeros, unless a flag says otherwise. */
+/* Stored at least up to its last frame. Segment 0 is no extent: zeros, unless a flag says more. */
 struct chunk_record {
     uint64_t segment;
     uint32_t offset, stored; /* the extent's place in the segment */

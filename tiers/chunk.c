@@ -223,7 +223,7 @@ void chunk_describe(const struct chunk_content *content, struct chunk_record *re
         [CHUNK_DEVICE] = CHUNK_RECORD_DEVICE,
     };
     const struct extent *extent = content->extent;
-    memset(record, 0, offsetof(struct chunk_record, frames));
+    memset(record, 0, offsetof(struct chunk_record, frames[1]));
     record->valid = content->valid;
     record->filled = content->filled;
     record->flags = flags[content->untrusted ? CHUNK_DIRTY : content->state];
