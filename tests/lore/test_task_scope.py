@@ -29,6 +29,7 @@ from tests.lore.dumps import (
 )
 from tests.support import BUILD, MIB, noise, run, spillfs_cli
 from tests.support.files import assert_empty, in_parallel, put
+from tests.support.paths import SANITIZED
 
 
 def test_a_block_is_dumped_and_its_program_replays(mount, tmp_path):
@@ -43,7 +44,9 @@ def test_a_block_is_dumped_and_its_program_replays(mount, tmp_path):
     run(sys.executable, "-c", program, cwd=mount)
     assert files(place(mount) / "input-0") == {"in": b"abc"}
     assert files(place(mount) / "output") == {"out": b"cba"}
-    assert_replays(copied(place(mount), tmp_path))
+    # The dump names the bare interpreter, which cannot load a sanitized library by itself.
+    preload = f"env LSAN_OPTIONS=detect_leaks=0 LD_PRELOAD={os.environ.get('SPILLFS_SANITIZER')}"
+    assert_replays(copied(place(mount), tmp_path), *(["--wrap", preload] if SANITIZED else []))
 
 
 def test_an_exception_fires_failed_and_passes_through(mount):
