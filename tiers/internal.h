@@ -253,7 +253,8 @@ void ledger_release_account(struct account *account);
 void ledger_add(struct account *account, const struct totals *change, int sign);
 uint64_t ledger_usable(const struct account *account); /* its host quota, less staging */
 bool ledger_has_room(const struct account *account, uint64_t bytes);
-bool ledger_is_calm(const struct account *account, uint64_t bytes); /* adding them evicts nothing */
+bool ledger_is_calm(const struct account *account,
+                    uint64_t bytes); /* room that spilling did not make */
 /* 0, -EAGAIN or -E2BIG: whether `more` can be pinned, as part of a request for `total`. */
 int ledger_may_pin(const struct account *account, uint64_t more, uint64_t total);
 uint64_t ledger_margin(const struct account *account);     /* what spilling keeps free */

@@ -75,7 +75,7 @@ bool ledger_is_calm(const struct account *account, uint64_t bytes)
 {
     for (; account; account = account->parent)
         if (account->wanted ||
-            (uint64_t)account->totals.host + bytes + ledger_margin(account) > account->limit)
+            (uint64_t)account->totals.host + bytes + 3 * ledger_margin(account) > account->limit)
             return false;
     return true;
 }

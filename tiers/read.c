@@ -78,21 +78,23 @@ static int copy_from_disk(struct buffer *buffer, struct chunk_content content,
 static bool worth_unspilling(struct chunk *chunk, const struct piece *piece)
 {
     struct buffer *buffer = chunk->buffer;
+    struct read_cursor *cursor = piece->cursor;
+    uint32_t length = piece->to - piece->from;
     uint64_t now = ++buffer->tiers->ticks;
-    chunk->misses = now - chunk->touched_at <= MISS_MEMORY_TICKS ? chunk->misses + 1 : 1;
+    bool recent = now - chunk->touched_at <= MISS_MEMORY_TICKS;
+    /* Reads of whole frames, and the rest of a short run, gain nothing from the whole chunk. */
+    chunk->misses = (recent ? chunk->misses : 0) + (!piece->continues && length < FRAME_BYTES);
     chunk->touched_at = now;
     if (!chunk->extent)
         return false;
-    struct read_cursor *cursor = piece->cursor;
-    bool calm = ledger_is_calm(buffer->account, chunk_cost(buffer, chunk->index));
-    bool was_evicted =
-        piece->from && cursor->run - (piece->to - piece->from) >= piece->from && chunk->misses == 1;
+    bool was_evicted = piece->from && cursor->run - length >= piece->from && !recent;
     if (was_evicted && cursor->next > cursor->crowded_until)
         cursor->crowded_until = cursor->next + CROWDED_BYTES;
+    bool calm = ledger_is_calm(buffer->account, chunk_cost(buffer, chunk->index));
     if (calm || cursor->next <= cursor->crowded_until)
         return calm;
-    return (piece->from == 0 && (piece->continues || piece->index == 0)) ||
-           piece->to - piece->from >= CHUNK_BYTES / 4 || chunk->misses >= MISSES_TO_UNSPILL;
+    return (piece->from == 0 && piece->index == 0) || cursor->run >= CHUNK_BYTES / 4 ||
+           chunk->misses >= MISSES_TO_UNSPILL;
 }
 
 static int read_held(struct chunk *chunk, const struct piece *piece)
