@@ -127,7 +127,6 @@ def on_the_cpu(bench: Bench) -> None:
                 amount=ROWS / 1e6,
                 unit="M rows/s",
                 runs=3 if name == "q10" else 5,
-                note="10⁷ rows in memory, Arrow out. DuckDB reads a table of its own.",
             )
 
 
