@@ -6,7 +6,7 @@ import tempfile
 
 import pytest
 
-from tests.support import MIB, SPILLFS, assert_refused, noise, run
+from tests.support import MIB, SPILLFS, assert_refused, eventually, noise, run
 from tests.support.files import assert_holds, opened, put
 from tests.support.mounts import mounts_under
 
@@ -59,7 +59,7 @@ def test_with_no_quotas_it_picks_safe_ones_and_says_which(make_mount):
     disk = os.statvfs(mount.state)
     assert 16 * MIB <= mount.tier("host")["quota"] <= memory / 2
     assert 0 < mount.tier("disk")["quota"] <= disk.f_blocks * disk.f_frsize
-    assert re.search(r"host.*\d.*disk.*\d", mount.log(), re.DOTALL)
+    eventually(lambda: re.search(r"host.*\d.*disk.*\d", mount.log()), "the quotas in the log")
 
 
 def test_a_state_directory_in_use_is_refused(mount, idle, cli):
