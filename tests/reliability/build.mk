@@ -12,7 +12,10 @@ sanitize-address: setup-test
 	SPILLFS_BUILD=build-asan SPILLFS_SANITIZER=$$($(CC) -print-file-name=libasan.so) \
 		$(PYTHON) -m tests.support.sanitized $(TESTS)
 
+# Only these files are collected: others import libraries that crash under TSan.
+CONCURRENT_TESTS = $(shell grep -rl 'mark\.concurrent' tests --include='test_*.py')
+
 sanitize-thread: setup-test
 	$(MAKE) BUILD=build-tsan CFLAGS='-O1 -g -fsanitize=thread' test-programs
 	SPILLFS_BUILD=build-tsan SPILLFS_SANITIZER=$$($(CC) -print-file-name=libtsan.so) \
-		$(PYTHON) -m tests.support.sanitized -m concurrent $(TESTS)
+		$(PYTHON) -m tests.support.sanitized -m concurrent $(or $(TESTS),$(CONCURRENT_TESTS))
