@@ -50,16 +50,17 @@ def add_files(folder, numbers, data):
 
 
 def test_memory_levels_off_over_rounds_of_files(make_mount):
-    count = 100_000 if SOAK else 2000
+    # The heap is trimmed every 16,000 files or so, and each half must span that cycle.
+    count, half = (100_000, 3) if SOAK else (2000, 10)
     mount = make_mount(host_quota="1G")
     levels = []
-    for _ in range(5):
+    for _ in range(2 * half):
         add_files(mount / "round", range(count), b"data")
         run("rm", "-r", mount / "round", timeout=1200)
         assert_empty(mount)
         levels.append(metadata_bytes(mount))
     print(f"bytes after each round: {levels}")
-    assert levels[-1] - max(levels[:2]) < count * 20 + MIB
+    assert max(levels[half:]) - max(levels[:half]) < count * 20 + MIB
 
 
 @pytest.mark.soak
