@@ -55,7 +55,7 @@ static int write_to_disk(struct chunk *chunk, struct wait *wait)
     struct buffer *buffer = chunk->buffer;
     struct tiers *tiers = tiers_of(buffer);
     struct chunk_content content = {CHUNK_DISK, .valid = chunk_length(buffer->size, chunk->index)};
-    struct disk_write_back job = {.source = {NULL, copy_frame, content.valid},
+    struct disk_write_back job = {.source = {.copy = copy_frame, .length = content.valid},
                                   .store = tiers->device->store,
                                   .range = range_at(buffer, chunk->index),
                                   .index = chunk->index};
