@@ -3,6 +3,7 @@
 #include "fs/cli/agg_output.h"
 #include "fs/cli/cli.h"
 #include "fs/common/units.h"
+#include "gpu/formats/text.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -63,8 +64,8 @@ static const struct option long_options[] = {
 /* A list may come in several options. */
 static int append(char **list, const char *items)
 {
-    char *joined;
-    if (asprintf(&joined, "%s%s%s", *list ? *list : "", *list ? "," : "", items) < 0)
+    char *joined = text_format("%s%s%s", *list ? *list : "", *list ? "," : "", items);
+    if (!joined)
         return cli_fail("%s", strerror(ENOMEM));
     free(*list);
     *list = joined;

@@ -3,6 +3,7 @@
 #include "fs/client/output.h"
 #include "gpu/formats/csv_writer.h"
 #include "gpu/formats/ipc_writer.h"
+#include "gpu/formats/text.h"
 
 #include <fcntl.h>
 #include <spillfs.h>
@@ -55,13 +56,11 @@ static int open_file(struct sink *sink, const char *pattern, const char *mark)
 {
     uint32_t partition = sink->file_count++;
     struct file *file = &sink->files[partition];
-    int length = mark ? asprintf(&file->path, "%.*s%u%s", (int)(mark - pattern), pattern, partition,
-                                 mark + strlen(AGG_PARTITION_MARK))
-                      : asprintf(&file->path, "%s", pattern);
-    if (length < 0) {
-        file->path = NULL;
+    file->path = mark ? text_format("%.*s%u%s", (int)(mark - pattern), pattern, partition,
+                                    mark + strlen(AGG_PARTITION_MARK))
+                      : strdup(pattern);
+    if (!file->path)
         return arrow_fail(sink->error, -ENOMEM, "cannot write %s: %s", pattern, strerror(ENOMEM));
-    }
     int err = strcmp(pattern, "-") != 0 ? output_begin(file->path, &file->output) : 0;
     if (err)
         return arrow_fail(sink->error, err, "%s", spillfs_error());

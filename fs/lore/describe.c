@@ -4,6 +4,7 @@
 #include "fs/lore/files.h"
 #include "fs/lore/selector.h"
 #include "fs/lore/store.h"
+#include "gpu/formats/text.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -113,7 +114,7 @@ static char *spell_out(const char *path, const struct lore_mount *mount, bool in
     char *absolute = !*path || (is_found && !is_link) ? NULL : lore_absolute_path(path);
     char *spelt = NULL;
     if (absolute && lore_path_within(absolute, mount->path))
-        spelt = lore_format("%s%s", absolute, path[strlen(path) - 1] == '/' ? "/" : "");
+        spelt = text_format("%s%s", absolute, path[strlen(path) - 1] == '/' ? "/" : "");
     free(absolute);
     return spelt;
 }
@@ -124,7 +125,7 @@ static json_t *spell_out_argument(const char *argument, const struct lore_mount 
     const char *equals = strchr(argument, '=');
     const char *path = equals && access(argument, F_OK) ? equals + 1 : argument;
     char *spelt = spell_out(path, mount, inside), resolved[PATH_MAX];
-    char *whole = spelt ? lore_format("%.*s%s", (int)(path - argument), argument, spelt) : NULL;
+    char *whole = spelt ? text_format("%.*s%s", (int)(path - argument), argument, spelt) : NULL;
     json_t *value = lore_text_to_json(whole ? whole : argument);
     struct stat status;
     if (!stat(path, &status) && S_ISDIR(status.st_mode) && realpath(path, resolved)) {

@@ -1,6 +1,7 @@
 #include "fs/lore/files.h"
 
 #include "fs/lore/text.h"
+#include "gpu/formats/text.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -37,7 +38,7 @@ char *lore_absolute_path(const char *path)
         head[length] = '\0';
     }
     const char *tail = path + length + strspn(path + length, "/");
-    return lore_format("%s%s%s", resolved, *tail && resolved[1] ? "/" : "", tail);
+    return text_format("%s%s%s", resolved, *tail && resolved[1] ? "/" : "", tail);
 }
 
 const char *lore_path_within(const char *path, const char *directory)
@@ -117,7 +118,7 @@ static int walk(int at, const char *directory, const char *prefix, lore_visitor 
         if (!lore_path_is_plain(entry->d_name) ||
             fstatat(fd, entry->d_name, &status, AT_SYMLINK_NOFOLLOW))
             continue;
-        char *path = lore_format("%s%s%s", prefix, *prefix ? "/" : "", entry->d_name);
+        char *path = text_format("%s%s%s", prefix, *prefix ? "/" : "", entry->d_name);
         if (!path)
             err = -ENOMEM;
         else if (S_ISDIR(status.st_mode))

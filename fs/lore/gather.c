@@ -3,6 +3,7 @@
 #include "fs/lore/batches.h"
 #include "fs/lore/checksum.h"
 #include "fs/lore/files.h"
+#include "gpu/formats/text.h"
 
 #include <spillfs/lore.h>
 
@@ -55,7 +56,7 @@ static json_t *original_path(const struct surroundings *around, const char *path
             rest = below;
         }
     }
-    char *original = lore_format("%s%s%s", origin, *origin && *rest ? "/" : "", rest);
+    char *original = text_format("%s%s%s", origin, *origin && *rest ? "/" : "", rest);
     json_t *value = lore_text_to_json(original);
     free(original);
     return value;
@@ -209,7 +210,7 @@ static char *next_batch_path(struct gathering *gathering, struct side side)
 {
     json_int_t number = lore_integer(gathering->next_batch, side.name);
     json_object_set_new(gathering->next_batch, side.name, json_integer(number + 1));
-    return lore_format("%s/batch-%lld.arrow", side.name, number);
+    return text_format("%s/batch-%lld.arrow", side.name, number);
 }
 
 static int write_batches(struct gathering *gathering, struct side side, int whole)
@@ -276,7 +277,7 @@ static int place_item(struct gathering *gathering, const json_t *item, const cha
 static int gather_item(struct gathering *gathering, const json_t *item, struct lore_error *error)
 {
     char *name = lore_text_from_json(json_object_get(item, "name"));
-    char *path = name ? lore_format("%s/%s", side_of(item).name, name)
+    char *path = name ? text_format("%s/%s", side_of(item).name, name)
                       : next_batch_path(gathering, side_of(item));
     int err = path && lore_path_is_plain(path) ? place_item(gathering, item, path) : -EINVAL;
     if (err == -ESTALE)

@@ -3,6 +3,7 @@
 #include "fs/lore/capture.h"
 #include "fs/lore/checksum.h"
 #include "fs/lore/files.h"
+#include "gpu/formats/text.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -24,7 +25,7 @@ char *lore_manifest_seal(json_t *manifest)
     if (json_object_set_new(manifest, "checksum", json_string(checksum_of(manifest).hex)))
         return NULL;
     char *text = json_dumps(manifest, JSON_INDENT(2));
-    char *line = text ? lore_format("%s\n", text) : NULL;
+    char *line = text ? text_format("%s\n", text) : NULL;
     free(text);
     return line;
 }

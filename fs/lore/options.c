@@ -3,6 +3,7 @@
 #include "fs/common/units.h"
 #include "fs/lore/files.h"
 #include "fs/lore/selector.h"
+#include "gpu/formats/text.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -64,7 +65,7 @@ static int set_text(struct spillfs_lore_options *options, const char *name, char
 
 static char *add_to_list(const char *list, const char *value)
 {
-    return list ? lore_format("%s,%s", list, value) : strdup(value);
+    return list ? text_format("%s,%s", list, value) : strdup(value);
 }
 
 static int set_switch(struct spillfs_lore_options *options, const char *name, const char *value,

@@ -4,6 +4,7 @@
 #include "fs/common/json_text.h"
 #include "fs/lore/files.h"
 #include "gpu/formats/ipc_writer.h"
+#include "gpu/formats/text.h"
 #include "gpu/ops/op_env.h"
 
 #include <errno.h>
@@ -26,7 +27,7 @@ static void give_up(struct spillfs_lore_task *task, const char *what, const char
 {
     if (!lore_task_lock(task))
         return;
-    char *text = lore_format("%s could not be kept: %s", what, cause);
+    char *text = text_format("%s could not be kept: %s", what, cause);
     json_t *problem = json_text(text);
     if (!json_object_get(task->capture.plan, "problem"))
         json_object_set(task->capture.plan, "problem", problem);

@@ -3,6 +3,7 @@
 #include "fs/common/units.h"
 #include "fs/lore/files.h"
 #include "fs/lore/manifest.h"
+#include "gpu/formats/text.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -61,7 +62,7 @@ static int open_store(const struct lore_capture *capture, struct lore_draft *dra
         return lore_make_directories(AT_FDCWD, draft->out_path, 0777, true);
     }
     int fd = -EINVAL;
-    draft->out_path = lore_format("%s%s%s", capture->mount.path, *inside ? "/" : "", inside);
+    draft->out_path = text_format("%s%s%s", capture->mount.path, *inside ? "/" : "", inside);
     draft->shared = !strcmp(inside, "lore");
     if (draft->shared)
         fd = open_child(capture->mount.root, inside, true, !capture->confined);
@@ -272,7 +273,7 @@ int lore_draft_publish(struct lore_draft *draft, char **path, struct lore_error 
         err = cannot_write(draft, -errno, error);
     lore_close(parent);
     if (!err)
-        *path = lore_format("%s/%s/%s", draft->out_path, id, name);
+        *path = text_format("%s/%s/%s", draft->out_path, id, name);
     return err;
 }
 
@@ -287,7 +288,7 @@ void lore_draft_close(struct lore_draft *draft)
 
 bool lore_claim_first(const char *out, uint32_t id, uint32_t count)
 {
-    char *path = lore_format("%s/.first/%u", out, id);
+    char *path = text_format("%s/.first/%u", out, id);
     int places = path ? lore_make_directories(AT_FDCWD, path, 0777, true) : -ENOMEM;
     bool claimed = places < 0; /* the dump then fails too, and says why */
     for (uint32_t place = 0; !claimed && place < count; place++) {

@@ -44,16 +44,6 @@ void lore_warn(const char *format, ...)
     lore_release_write_signals(&mask);
 }
 
-char *lore_format(const char *format, ...)
-{
-    char *text;
-    va_list arguments;
-    va_start(arguments, format);
-    int length = vasprintf(&text, format, arguments);
-    va_end(arguments);
-    return length < 0 ? NULL : text;
-}
-
 json_t *lore_text_to_json(const char *text)
 {
     json_t *value = text ? json_string(text) : NULL;

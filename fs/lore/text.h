@@ -1,6 +1,8 @@
 /* Messages, and users' text in JSON. */
 #pragma once
 
+#include "gpu/formats/text.h"
+
 #include <jansson.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -19,8 +21,7 @@ void lore_error_set(struct lore_error *error, const char *format, ...)
 void lore_warn(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void lore_replace_controls(char *text);
 
-/* A new string, or NULL if out of memory. */
-char *lore_format(const char *format, ...) __attribute__((format(printf, 1, 2)));
+#define lore_format text_format
 
 /* Names and arguments need not be UTF-8, which JSON must be: those become {"hex": "..."}. */
 json_t *lore_text_to_json(const char *text);

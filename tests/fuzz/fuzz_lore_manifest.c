@@ -1,6 +1,8 @@
 /* No task.json that is accepted may name a path outside its dump. */
 #include "fs/lore/manifest.h"
 
+#include "gpu/formats/text.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,7 +11,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 static void check_path(const json_t *value)
 {
     char *path = lore_text_from_json(value);
-    char *enclosed = path ? lore_format("/%s/", path) : NULL;
+    char *enclosed = path ? text_format("/%s/", path) : NULL;
     if (!enclosed || strstr(enclosed, "//") || strstr(enclosed, "/../"))
         abort();
     free(enclosed);

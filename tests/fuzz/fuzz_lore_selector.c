@@ -1,6 +1,8 @@
 /* A selector's validity must not depend on the task that it is matched with. */
 #include "fs/lore/selector.h"
 
+#include "gpu/formats/text.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -16,7 +18,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         abort();
 
     /* A selector listed twice selects the same tasks. */
-    char *twice = lore_format("%s,%s", selector, selector);
+    char *twice = text_format("%s,%s", selector, selector);
     if (first >= 0 && lore_selector_match(twice, 7, 3, &error) != first)
         abort();
     free(twice);

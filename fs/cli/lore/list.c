@@ -4,6 +4,7 @@
 #include "fs/common/units.h"
 #include "fs/lore/control.h"
 #include "fs/lore/files.h"
+#include "gpu/formats/text.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -90,7 +91,7 @@ static int find_dumps(const char *path, int depth, json_t *dumps)
                                 strerror(errno));
     for (int i = 0; i < count; i++) {
         const char *name = entries[i]->d_name;
-        char *child = lore_format("%s/%s", path, name);
+        char *child = text_format("%s/%s", path, name);
         if (child &&
             ((depth && starts_with(name, "partition-")) || (!depth && !strcmp(name, "task.json"))))
             status |= add_dump(child, dumps);

@@ -2,6 +2,7 @@
 #include "fs/cli/lore/stage.h"
 
 #include "fs/lore/files.h"
+#include "gpu/formats/text.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -75,7 +76,7 @@ static bool is_batch(const struct stage *stage, const char *name)
 static int finish_states(const struct stage *stage, const json_t *finish, int side, json_t *paths,
                          struct lore_error *error)
 {
-    char *groups = lore_format("%s/groups-%d.arrow", stage->path, side);
+    char *groups = text_format("%s/groups-%d.arrow", stage->path, side);
     for (size_t i = 0; i < json_array_size(finish); i++)
         words_take(paths, lore_text_from_json(json_array_get(finish, i)));
     words_add(paths, "--quiet");
@@ -115,8 +116,8 @@ static int compare_batches(const struct stage *stage, struct comparison *compari
 static int compare_pair(struct comparison *comparison, const struct outputs sides[2],
                         const char *name, struct lore_error *error)
 {
-    char *first = lore_format("%s/%s", sides[0].directory, name);
-    char *second = lore_format("%s/%s", sides[1].directory, name);
+    char *first = text_format("%s/%s", sides[0].directory, name);
+    char *second = text_format("%s/%s", sides[1].directory, name);
     int err = first && second
                   ? compare_files(comparison, name, (const char *[]){first, second}, error)
                   : lore_fail(error, -ENOMEM, "out of memory");

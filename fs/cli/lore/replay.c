@@ -6,6 +6,7 @@
 #include "fs/lore/capture.h"
 #include "fs/lore/files.h"
 #include "fs/lore/trace.h"
+#include "gpu/formats/text.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -155,7 +156,7 @@ static int parse_options(int argc, char **argv, const char *help, struct replay 
 
 static enum verdict compare_with(struct replay *replay, const char *directory, json_t *names)
 {
-    char *recorded = lore_format("%s/output", replay->dump.path);
+    char *recorded = text_format("%s/output", replay->dump.path);
     struct outputs sides[2] = {{recorded, dump_files(&replay->dump, "output")}, {directory, names}};
     int err = compare_outputs(&replay->stage, &replay->comparison, sides, &replay->error);
     json_decref(sides[0].names);
@@ -241,7 +242,7 @@ static enum verdict compare_with_path(struct replay *replay, const char *path)
 {
     struct dump other;
     struct stat status;
-    char *manifest = lore_format("%s/task.json", path), *directory = NULL;
+    char *manifest = text_format("%s/task.json", path), *directory = NULL;
     bool is_dump = manifest && !access(manifest, F_OK);
     enum verdict verdict = VERDICT_ERROR;
     free(manifest);
@@ -249,7 +250,7 @@ static enum verdict compare_with_path(struct replay *replay, const char *path)
     replay->comparison.labels[1] = "second";
     if (is_dump) {
         if (!dump_open(path, &other, &replay->error) && !dump_verify(&other, &replay->error) &&
-            (directory = lore_format("%s/output", other.path)))
+            (directory = text_format("%s/output", other.path)))
             verdict = compare_with(replay, directory, dump_files(&other, "output"));
         dump_close(&other);
     } else if (!(directory = realpath(path, NULL)) || stat(directory, &status)) {
@@ -261,7 +262,7 @@ static enum verdict compare_with_path(struct replay *replay, const char *path)
         /* One file stands for the dump's only output, or for all of its batches. */
         json_t *recorded = dump_files(&replay->dump, "output"), *names = json_array();
         const char *name = json_array_size(recorded) ? words_at(recorded, 0) : "batch-0.arrow";
-        char *link = lore_format("%s/other/%s", replay->stage.path, name);
+        char *link = text_format("%s/other/%s", replay->stage.path, name);
         lore_close(link ? lore_create_file(AT_FDCWD, link, 0600) : -1);
         words_add(names, name);
         if (link && !unlink(link) && !symlink(directory, link)) {

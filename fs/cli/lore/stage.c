@@ -4,6 +4,7 @@
 #include "fs/lore/files.h"
 #include "fs/lore/task.h"
 #include "fs/lore/trace.h"
+#include "gpu/formats/text.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -42,7 +43,7 @@ int stage_open(struct stage *stage, struct lore_error *error)
 {
     stage->mount = is_command(stage) ? member_text(stage, "mount") : NULL;
     stage->program = realpath("/proc/self/exe", NULL);
-    char *path = lore_format("%s/spillfs-replay-XXXXXX", scratch_parent(stage));
+    char *path = text_format("%s/spillfs-replay-XXXXXX", scratch_parent(stage));
     if (!stage->program || !path || !mkdtemp(path)) {
         int err = -errno;
         free(path);
@@ -50,7 +51,7 @@ int stage_open(struct stage *stage, struct lore_error *error)
                          scratch_parent(stage), strerror(-err));
     }
     stage->path = path;
-    stage->output = lore_format("%s/%s", path, is_command(stage) ? "mount" : "output");
+    stage->output = text_format("%s/%s", path, is_command(stage) ? "mount" : "output");
     return stage->output ? 0 : lore_fail(error, -ENOMEM, "out of memory");
 }
 
@@ -141,7 +142,7 @@ static int join_file(const char *path, int out, struct ipc_writer **writer,
 
 static char *join_files(const struct stage *stage, const json_t *paths)
 {
-    char *joined = lore_format("%s/joined-XXXXXX", stage->path);
+    char *joined = text_format("%s/joined-XXXXXX", stage->path);
     int out = joined ? mkostemp(joined, O_CLOEXEC) : -1, err = out < 0;
     struct ipc_writer *writer = NULL;
     struct ArrowSchema schema = {0};
@@ -164,7 +165,7 @@ void stage_add_files(const struct stage *stage, const char *directory, const jso
 {
     json_t *paths = json_array();
     for (size_t i = 0; i < json_array_size(names); i++)
-        words_take(paths, lore_format("%s/%s", directory, words_at(names, i)));
+        words_take(paths, text_format("%s/%s", directory, words_at(names, i)));
     char *joined = json_array_size(paths) > MAX_FILE_ARGUMENTS ? join_files(stage, paths) : NULL;
     if (joined)
         words_take(words, joined);
@@ -190,7 +191,7 @@ static void add_argument(const struct stage *stage, const json_t *argument, json
     const json_t *input = files ? files : json_object_get(argument, "input_directory");
     char *output = lore_text_from_json(json_object_get(argument, "output")), side[32];
     snprintf(side, sizeof side, "input-%lld", json_integer_value(input));
-    char *directory = lore_format("%s/%s", stage->path, side);
+    char *directory = text_format("%s/%s", stage->path, side);
     if (files) {
         json_t *names = dump_files(stage->dump, side);
         stage_add_files(stage, directory, names, words);
@@ -199,7 +200,7 @@ static void add_argument(const struct stage *stage, const json_t *argument, json
         words_add(words, directory);
     } else {
         words_take(words,
-                   output ? lore_format("%s/%s", stage->output, output) : remap(stage, argument));
+                   output ? text_format("%s/%s", stage->output, output) : remap(stage, argument));
     }
     free(directory);
     free(output);
@@ -259,7 +260,7 @@ static json_t *task_words(const struct stage *stage)
                           : !strcmp(stage->wrap, "nsys") ? " profile"
                                                          : "";
     json_t *wrapped = json_pack("[ss]", "sh", "-c");
-    words_take(wrapped, lore_format("%s%s \"$@\"", stage->wrap, implied));
+    words_take(wrapped, text_format("%s%s \"$@\"", stage->wrap, implied));
     words_add(wrapped, "replay");
     json_array_extend(wrapped, words);
     json_decref(words);

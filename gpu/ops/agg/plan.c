@@ -1,5 +1,6 @@
 #include "gpu/ops/agg/plan.h"
 
+#include "gpu/formats/text.h"
 #include "gpu/ops/agg/function.h"
 
 #include <errno.h>
@@ -59,7 +60,7 @@ static int32_t add_field(struct agg_plan *plan, struct agg_field field, bool sha
 static char *format_of(const struct agg_part *part)
 {
     return part->format ? strdup(part->format)
-                        : agg_format("d:%d,%d", part->output.precision, part->scale);
+                        : text_format("d:%d,%d", part->output.precision, part->scale);
 }
 
 /* Takes `name`. */
@@ -79,8 +80,8 @@ static int add_output(struct agg_plan *plan, const struct agg_part *part, char *
 /* The sum's type stops at 38 digits, so a decimal average names its argument's precision. */
 static char *state_name(const char *label, const char *suffix, int32_t precision)
 {
-    return precision ? agg_format(AGG_STATE_VERSION ":%s:%s:%d", label, suffix, precision)
-                     : agg_format(AGG_STATE_VERSION ":%s:%s", label, suffix);
+    return precision ? text_format(AGG_STATE_VERSION ":%s:%s:%d", label, suffix, precision)
+                     : text_format(AGG_STATE_VERSION ":%s:%s", label, suffix);
 }
 
 static bool looks_like_state(const char *name)
@@ -276,8 +277,8 @@ static int label_call(const struct builder *builder, const struct agg_call *call
         call->function == AGG_FN_DISTINCT ? "distinct" : agg_function_name(call->function);
     /* A column may itself be named `*` or `v,true`, or begin with a quote. */
     const char *quote = call->column && strpbrk(column, "*,`") ? "`" : "";
-    *label = agg_format("%s(%s%s%s%s)", function, quote, column, quote,
-                        call->ignore_nulls ? ",true" : "");
+    *label = text_format("%s(%s%s%s%s)", function, quote, column, quote,
+                         call->ignore_nulls ? ",true" : "");
     if (!*label)
         return -ENOMEM;
     return builder->plan->stage.from_state ? respell(builder, call, *label) : 0;

@@ -1,7 +1,8 @@
 #include "gpu/ops/agg/query.h"
 
+#include "gpu/formats/text.h"
+
 #include <errno.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -41,16 +42,6 @@ struct parser {
     const char *subject, *text, *at;
     struct arrow_error *error;
 };
-
-char *agg_format(const char *format, ...)
-{
-    char *text;
-    va_list arguments;
-    va_start(arguments, format);
-    int length = vasprintf(&text, format, arguments);
-    va_end(arguments);
-    return length < 0 ? NULL : text;
-}
 
 const char *agg_function_name(enum agg_function function)
 {
@@ -224,9 +215,9 @@ static int parse_call(struct parser *parser, struct agg_call *call)
     if (accept_word(parser, "as"))
         return parse_name(parser, &call->name);
     if (call->function == AGG_FN_DISTINCT)
-        call->name = agg_format("count(DISTINCT %s)", call->column);
+        call->name = text_format("count(DISTINCT %s)", call->column);
     else
-        call->name = agg_format("%s(%s)", spelling->name, call->column ? call->column : "1");
+        call->name = text_format("%s(%s)", spelling->name, call->column ? call->column : "1");
     return call->name ? 0 : -ENOMEM;
 }
 

@@ -40,6 +40,3 @@ void agg_query_free(struct agg_query *query);
 
 const char *agg_function_name(enum agg_function function);
 bool agg_query_has_distinct(const struct agg_query *query);
-
-/* A new formatted string, or NULL. */
-char *agg_format(const char *format, ...) __attribute__((format(printf, 1, 2)));
