@@ -8,6 +8,7 @@
 #include "fs/client/env.h"
 #include "fs/common/json_text.h"
 #include "fs/common/units.h"
+#include "tiers/clock.h"
 
 #include <inttypes.h>
 #include <spillfs.h>
@@ -15,7 +16,6 @@
 #include <string.h>
 #include <sys/param.h>
 #include <sys/stat.h>
-#include <time.h>
 #include <unistd.h>
 
 #define PROGRESS_SECONDS 0.5
@@ -33,9 +33,7 @@ struct job {
 
 static double now(void)
 {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+    return (double)clock_now() / SECOND;
 }
 
 static struct spillfs_agg_report report_of(const struct job *job)

@@ -35,7 +35,7 @@ enum lore_state {
 
 struct lore_outcome {
     enum lore_state state;
-    uint64_t end; /* lore_now() */
+    uint64_t end; /* clock_now() */
     bool has_exit_status;
     int exit_status, signal;
     const char *failure; /* or NULL */

@@ -2,6 +2,7 @@
 #include "fs/lore/capture.h"
 
 #include "fs/lore/files.h"
+#include "tiers/clock.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -51,7 +52,7 @@ static int read_journal(struct lore_capture *capture)
 
 int lore_collect(const char *mount, uint64_t token, bool confined)
 {
-    struct lore_outcome outcome = {.state = LORE_KILLED, .end = lore_now()};
+    struct lore_outcome outcome = {.state = LORE_KILLED, .end = clock_now()};
     outcome.failure = "its process ended before the task did";
     struct lore_capture capture = {
         .items = json_array(), .token = token, .spool = -1, .trace = -1, .confined = confined};

@@ -4,6 +4,7 @@
 #include "fs/lore/files.h"
 #include "fs/lore/manifest.h"
 #include "gpu/formats/text.h"
+#include "tiers/clock.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -182,7 +183,7 @@ int lore_draft_open(const struct lore_capture *capture, struct lore_draft *draft
     if (capture->may_have_dump && find_predecessor(draft))
         return -EALREADY;
     snprintf(draft->name, sizeof draft->name, DRAFT_PREFIX "%d-%llx", gettid(),
-             (unsigned long long)lore_now());
+             (unsigned long long)clock_now());
     lock_store(draft);
     measure_room(draft);
     draft->directory = lore_make_directories(draft->out, draft->name, 0700, false);

@@ -5,6 +5,7 @@
 #include "fs/lore/files.h"
 #include "fs/lore/trace.h"
 #include "gpu/device/gpu.h"
+#include "tiers/clock.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -177,7 +178,7 @@ static void dump_unfinished(struct spillfs_lore_task *task)
     pthread_mutex_unlock(&task->lock);
 
     char *dump = NULL;
-    lore_dump(&copy, &(struct lore_outcome){.state = LORE_UNFINISHED, .end = lore_now()}, &dump);
+    lore_dump(&copy, &(struct lore_outcome){.state = LORE_UNFINISHED, .end = clock_now()}, &dump);
     /* The task goes on, and the files that it deletes must give their space back. */
     if (copy.token)
         lore_ask(copy.mount.root, "thaw", copy.token, 0, NULL);
@@ -209,7 +210,7 @@ static void trace_bytes(struct spillfs_lore_task *task, const char *category, co
 /* The daemon's workers spill for everyone, so the trace shows what the whole mount did. */
 static void sample_mount(struct spillfs_lore_task *task, struct sample *last)
 {
-    struct sample now = {.time = lore_now()};
+    struct sample now = {.time = clock_now()};
     const struct lore_counters *before = &last->counters, *after = &now.counters;
     if (lore_get(task->capture.mount.root, "counters", 0, 0, &now.counters, sizeof *after) < 0)
         now.counters = *before;
@@ -243,15 +244,14 @@ static void *run_watchdog(void *context)
         pthread_mutex_unlock(&task->lock);
         if (sampling)
             sample_mount(task, &sample);
-        if (!last && lore_now() >= deadline) {
+        if (!last && clock_now() >= deadline) {
             dump_unfinished(task);
             deadline = INT64_MAX;
         }
         uint64_t until = sampling ? sample.time + SAMPLE_NANOSECONDS : deadline;
-        struct timespec time = {(time_t)(until / 1000000000), (long)(until % 1000000000)};
         pthread_mutex_lock(&task->lock);
         if (!task->ending)
-            pthread_cond_timedwait(&task->wake, &task->lock, &time);
+            cond_wait_until(&task->wake, &task->lock, until);
     }
     pthread_mutex_unlock(&task->lock);
     return NULL;
@@ -275,11 +275,7 @@ static struct spillfs_lore_task *new_task(void)
     task->references = 1;
     task->capture.mount = LORE_NO_MOUNT;
     task->capture.spool = task->capture.trace = task->journal = -1;
-    pthread_condattr_t attributes;
-    pthread_condattr_init(&attributes);
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(&task->wake, &attributes);
-    pthread_condattr_destroy(&attributes);
+    pthread_cond_init(&task->wake, NULL);
     pthread_mutex_init(&task->lock, NULL);
     pthread_mutex_init(&task->spool_lock, NULL);
     return task;
@@ -385,7 +381,7 @@ struct spillfs_lore_task *lore_task_begin(const struct lore_start *start)
         capture->trace = lore_trace_create();
     bool needs_watchdog = json_object_get(capture->plan, "slower_than") || capture->trace >= 0;
     pthread_mutex_lock(&task->lock);
-    json_object_set_new(capture->plan, "start", json_integer((json_int_t)lore_now()));
+    json_object_set_new(capture->plan, "start", json_integer((json_int_t)clock_now()));
     lore_task_save_and_unlock(task);
     if (needs_watchdog)
         start_watchdog(task);
@@ -444,7 +440,7 @@ int lore_task_end(struct spillfs_lore_task *task, struct lore_outcome outcome, c
         return 0;
     if (lore_task_lock(task)) {
         task->ending = true;
-        outcome.end = lore_now();
+        outcome.end = clock_now();
         pthread_cond_signal(&task->wake);
         pthread_mutex_unlock(&task->lock);
         if (task->capture.token && task->watch != LORE_WATCH_NOTHING)

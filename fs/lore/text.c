@@ -6,7 +6,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 static const char hex_digits[] = "0123456789abcdef";
 
@@ -20,7 +19,7 @@ void lore_error_set(struct lore_error *error, const char *format, ...)
     *error = next;
 }
 
-void lore_replace_controls(char *text)
+static void replace_controls(char *text)
 {
     for (unsigned char *at = (unsigned char *)text; *at; at++) {
         if (at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0)
@@ -37,7 +36,7 @@ void lore_warn(const char *format, ...)
     va_start(arguments, format);
     vsnprintf(line, sizeof line, format, arguments);
     va_end(arguments);
-    lore_replace_controls(line);
+    replace_controls(line);
     sigset_t mask;
     lore_hold_write_signals(&mask);
     fprintf(stderr, "spillfs: %s\n", line);
@@ -108,11 +107,4 @@ bool lore_parse_number(const char *text, uint32_t *number)
     unsigned long long value = strtoull(text, NULL, 10);
     *number = (uint32_t)value;
     return value <= UINT32_MAX;
-}
-
-uint64_t lore_now(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
 }

@@ -19,7 +19,6 @@ void lore_error_set(struct lore_error *error, const char *format, ...)
 
 /* One line on stderr, with control characters replaced. */
 void lore_warn(const char *format, ...) __attribute__((format(printf, 1, 2)));
-void lore_replace_controls(char *text);
 
 #define lore_format text_format
 
@@ -35,6 +34,3 @@ int64_t lore_integer(const json_t *object, const char *key);
 
 /* Decimal digits only, up to UINT32_MAX. */
 bool lore_parse_number(const char *text, uint32_t *number);
-
-/* CLOCK_MONOTONIC, in nanoseconds. */
-uint64_t lore_now(void);

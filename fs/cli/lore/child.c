@@ -1,6 +1,7 @@
 #include "fs/cli/lore/child.h"
 
 #include "fs/cli/lore/lore.h"
+#include "tiers/clock.h"
 
 #include <errno.h>
 #include <string.h>
@@ -41,7 +42,7 @@ static bool has_ended(pid_t pid, struct ending *ending)
 static void wait_for(pid_t pid, const sigset_t *signals, uint64_t deadline, struct ending *ending)
 {
     while (!has_ended(pid, ending)) {
-        uint64_t now = lore_now(), left = deadline > now ? deadline - now : 0;
+        uint64_t now = clock_now(), left = deadline > now ? deadline - now : 0;
         struct timespec limit = {(time_t)(left / 1000000000), (long)(left % 1000000000)};
         siginfo_t info;
         int number = sigtimedwait(signals, &info, deadline && !ending->timed_out ? &limit : NULL);
@@ -69,7 +70,7 @@ struct ending run_child(const struct child *child)
     fflush(NULL);
 
     struct ending ending = {.status = EXIT_CANNOT_RUN};
-    uint64_t start = lore_now();
+    uint64_t start = clock_now();
     pid_t pid = fork();
     if (pid == 0)
         become(child, &saved);
@@ -80,7 +81,7 @@ struct ending run_child(const struct child *child)
             setpgid(pid, pid);
         wait_for(pid, &signals, child->timeout ? start + child->timeout : 0, &ending);
     }
-    ending.nanoseconds = lore_now() - start;
+    ending.nanoseconds = clock_now() - start;
     pthread_sigmask(SIG_SETMASK, &saved, NULL);
     return ending;
 }

@@ -7,6 +7,7 @@
 #include "fs/lore/files.h"
 #include "fs/lore/trace.h"
 #include "gpu/formats/text.h"
+#include "tiers/clock.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -212,7 +213,7 @@ static int write_profile(struct replay *replay, uint64_t start)
     int err = out < 0
                   ? -errno
                   : lore_trace_write(replay->stage.trace, lore_title(replay->dump.manifest).text,
-                                     start, lore_now(), out);
+                                     start, clock_now(), out);
     lore_close(out);
     return err ? lore_fail(&replay->error, err, "cannot write %s: %s", replay->profile,
                            strerror(-err))
@@ -222,7 +223,7 @@ static int write_profile(struct replay *replay, uint64_t start)
 static enum verdict run_and_judge(struct replay *replay)
 {
     enum verdict verdict = VERDICT_SAME;
-    uint64_t start = lore_now();
+    uint64_t start = clock_now();
     if (replay->profile)
         replay->stage.trace = lore_trace_create();
     /* A wrapper leaves its results in the working directory, which for a command is the scratch. */

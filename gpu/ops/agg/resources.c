@@ -1,10 +1,10 @@
 /* What a run takes from its machine and its environment: memory, views, threads and time. */
 #include "gpu/ops/agg/run.h"
 #include "gpu/ops/machine.h"
+#include "tiers/clock.h"
 
 #include <stdarg.h>
 #include <stdio.h>
-#include <time.h>
 #include <unistd.h>
 
 #define MAX_THREADS 64
@@ -145,11 +145,7 @@ int agg_in_parallel(struct agg_run *run, unsigned count, int (*job)(struct agg_w
 
 uint64_t agg_trace_start(const struct agg_run *run)
 {
-    struct timespec now;
-    if (!run->config.env->trace)
-        return 0;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+    return run->config.env->trace ? clock_now() : 0;
 }
 
 void agg_trace(const struct agg_run *run, const char *category, const char *name, uint64_t start)

@@ -1,21 +1,15 @@
 #include "gpu/ops/qr/engine.h"
 
+#include "tiers/clock.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #define PROGRESS_NANOSECONDS 100000000
 /* Outside a mount, a view costs only its own pages. */
 #define PLAIN_GRANULE (UINT64_C(64) << 10)
-
-static uint64_t now(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * UINT64_C(1000000000) + time.tv_nsec;
-}
 
 int qr_fail(struct qr_engine *engine, int err, const char *format, ...)
 {
@@ -62,9 +56,9 @@ void qr_begin_phase(struct qr_engine *engine, const char *phase, double weight)
 int qr_report_progress(struct qr_engine *engine, double done)
 {
     const struct qr_setup *setup = &engine->setup;
-    if (!setup->progress || now() < engine->next_progress)
+    if (!setup->progress || clock_now() < engine->next_progress)
         return 0;
-    engine->next_progress = now() + PROGRESS_NANOSECONDS;
+    engine->next_progress = clock_now() + PROGRESS_NANOSECONDS;
     double fraction = done < engine->phase_weight ? done / engine->phase_weight : 1;
     if (setup->progress(setup->progress_context, engine->phase, fraction))
         return qr_fail(engine, -ECANCELED, "cancelled");
@@ -97,11 +91,11 @@ static int execute(struct qr_worker *worker, const struct qr_task *task, const v
     int err = gpu ? fail_gpu(worker->engine, gpu_enter(gpu)) : 0;
     if (err)
         return err;
-    uint64_t start = env->trace ? now() : 0;
+    uint64_t start = env->trace ? clock_now() : 0;
     err = moving ? task->run(worker, arguments, part, task->parts)
                  : run_kernels(worker, task, arguments, part);
     if (env->trace)
-        env->trace(env->context, moving ? "transfer" : "kernel", task->name, start, now());
+        env->trace(env->context, moving ? "transfer" : "kernel", task->name, start, clock_now());
     if (gpu)
         gpu_leave(gpu);
     return err;

@@ -1,11 +1,12 @@
 #include "gpu/ops/qr/tasks.h"
 
+#include "tiers/clock.h"
+
 #include <assert.h>
 #include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #define WINDOW 512 /* how far ahead of the oldest unfinished task the workers may look */
 #define POLL_NANOSECONDS 100000000
@@ -138,12 +139,7 @@ static void wait_for_head(struct qr_tasks *tasks, uint64_t head)
 {
     tasks->wanted_head = head;
     while (tasks->head < head) {
-        struct timespec until;
-        clock_gettime(CLOCK_MONOTONIC, &until);
-        until.tv_nsec += POLL_NANOSECONDS;
-        until.tv_sec += until.tv_nsec / 1000000000;
-        until.tv_nsec %= 1000000000;
-        pthread_cond_timedwait(&tasks->room, &tasks->lock, &until);
+        cond_wait_until(&tasks->room, &tasks->lock, clock_now() + POLL_NANOSECONDS);
         poll_submitter(tasks);
     }
 }
@@ -207,14 +203,10 @@ int qr_tasks_create(const struct qr_tasks_hooks *hooks, struct qr_tasks **out)
     if (!tasks)
         return -ENOMEM;
     tasks->hooks = *hooks;
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
     pthread_mutex_init(&tasks->lock, NULL);
     pthread_cond_init(&tasks->kernel_ready, NULL);
     pthread_cond_init(&tasks->move_ready, NULL);
-    pthread_cond_init(&tasks->room, &monotonic);
-    pthread_condattr_destroy(&monotonic);
+    pthread_cond_init(&tasks->room, NULL);
     *out = tasks;
     return 0;
 }
