@@ -5,6 +5,7 @@
 #include <stdarg.h>
 #include <stdbool.h>
 #include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 
 #define BURST 20
@@ -58,6 +59,21 @@ static void emit(int level, const char *text)
     dprintf(destination, "%s spillfs: %s\n", stamp, text);
 }
 
+const char *escape_controls(const char *text, char *escaped, size_t size)
+{
+    const unsigned char *at = (const unsigned char *)text;
+    for (const char *last = escaped + size - sizeof "\\u0080"; *at && escaped <= last; at++) {
+        if (at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0) /* a C1 control in UTF-8 */
+            escaped += sprintf(escaped, "\\u%04x", *++at);
+        else if (*at < 0x20 || *at == 0x7f)
+            escaped += sprintf(escaped, "\\x%02x", *at);
+        else
+            *escaped++ = (char)*at;
+    }
+    *escaped = '\0';
+    return (const char *)at;
+}
+
 void log_message(int level, const char *format, ...)
 {
     char raw[2048], line[4 * sizeof raw + 64];
@@ -71,18 +87,9 @@ void log_message(int level, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(raw, sizeof raw, format, arguments);
     va_end(arguments);
-    char *end = line;
-    for (const unsigned char *at = (unsigned char *)raw; *at; at++) {
-        if (at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0) /* a C1 control in UTF-8 */
-            end += sprintf(end, "\\u%04x", *++at);
-        else if (*at < 0x20 || *at == 0x7f)
-            end += sprintf(end, "\\x%02x", *at);
-        else
-            *end++ = (char)*at;
-    }
-    *end = '\0';
+    escape_controls(raw, line, sizeof line);
     if (suppressed)
-        sprintf(end, " (%u more like it were not logged)", suppressed);
+        sprintf(line + strlen(line), " (%u more like it were not logged)", suppressed);
     emit(level, line);
 }
 

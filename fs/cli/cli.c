@@ -1,18 +1,17 @@
 #include "fs/cli/cli.h"
 
+#include "tiers/log.h"
+
 #include <getopt.h>
 #include <stdarg.h>
 #include <string.h>
 
 void cli_put_text(const char *text, FILE *stream)
 {
-    for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
-        if (at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0) /* a C1 control in UTF-8 */
-            fprintf(stream, "\\u%04x", *++at);
-        else if (*at < 0x20 || *at == 0x7f)
-            fprintf(stream, "\\x%02x", *at);
-        else
-            fputc(*at, stream);
+    char piece[256];
+    while (*text) {
+        text = escape_controls(text, piece, sizeof piece);
+        fputs(piece, stream);
     }
 }
 

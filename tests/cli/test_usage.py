@@ -45,6 +45,11 @@ def test_paths_outside_a_mount(cli, command, tmp_path):
     assert_refused(cli(*command, tmp_path / "a\nb", check=False), "a\\x0ab", "No such file")
 
 
+def test_a_long_name_is_escaped_whole(cli):
+    result = cli("ls", "é\x1b\x9b/" * 300, check=False)
+    assert_refused(result, "é\\x1b\\u009b/" * 300)
+
+
 def test_a_copy_that_kept_the_attributes_is_not_a_buffer(cli, mount, tmp_path):
     (mount / "file").write_bytes(b"data")
     run("cp", "-a", mount / "file", tmp_path)
