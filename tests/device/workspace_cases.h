@@ -31,3 +31,13 @@ void idle_ones_make_room(void **state);
 void each_is_sized_by_its_own_request(void **state);
 void a_failed_constructor_costs_nothing(void **state);
 void leaks_are_reported_by_name(void **state);
+
+/* Every case above, as entries of a CMUnitTest array. `start` calls rig_start. */
+#define WORKSPACE_CASES(start)                                                                     \
+    cmocka_unit_test_setup_teardown(sixty_four_on_each_of_eight_streams, start, rig_finish),       \
+        cmocka_unit_test_setup_teardown(each_stream_builds_its_own_once, start, rig_finish),       \
+        cmocka_unit_test_setup_teardown(growth_keeps_the_contents, start, rig_finish),             \
+        cmocka_unit_test_setup_teardown(idle_ones_make_room, start, rig_finish),                   \
+        cmocka_unit_test_setup_teardown(each_is_sized_by_its_own_request, start, rig_finish),      \
+        cmocka_unit_test_setup_teardown(a_failed_constructor_costs_nothing, start, rig_finish),    \
+        cmocka_unit_test_setup_teardown(leaks_are_reported_by_name, start, rig_finish)
