@@ -187,7 +187,8 @@ LORE dumps one task of many as a directory that replays anywhere.
 
 0 when done, 1 on failure, 2 for wrong usage. An error is one line on standard
 error. *lore run* passes on its command's status. A replay gives 1 if the output
-differs, and 125 if nothing can be said, as *git bisect run* expects.
+differs. If nothing can be said, _replay.sh_ and *lore replay --bisect* give 125,
+as *git bisect run* expects.
 
 # SEE ALSO
 

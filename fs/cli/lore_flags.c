@@ -38,11 +38,23 @@ int lore_flags_take(struct lore_flags *flags, int option, const char *value)
     return lore_flags_set(flags, names[option - LORE_FLAG_SELECT], is_switch ? "true" : value);
 }
 
+static bool is_mount(const char *path)
+{
+    struct lore_mount mount;
+    struct lore_error unused;
+    int err = lore_mount_open(path, &mount, &unused);
+    lore_mount_close(&mount);
+    return !err;
+}
+
 struct spillfs_lore_task *lore_flags_begin(const struct lore_flags *flags, uint32_t id,
                                            uint32_t partition, const char *path)
 {
     /* Under `lore run`, an operator with no identity of its own is part of that task. */
     if (getenv(LORE_TASK_VARIABLE) && !flags->has_id && !lore_options_have_trigger(flags->options))
+        return lore_task_begin_trace_only();
+    /* The operator refuses a wrong --mount itself, and one line is enough. */
+    if (flags->mount && !is_mount(flags->mount))
         return lore_task_begin_trace_only();
     char *program = realpath("/proc/self/exe", NULL);
     struct spillfs_lore_task *task = lore_task_begin(&(struct lore_start){.id = id,

@@ -68,13 +68,8 @@ json_t *lore_plan(const struct lore_start *start, const struct spillfs_lore_opti
 {
     const struct spillfs_lore_options *own = start->options ? start->options : &no_options;
     const char *out = own->out ? own->out : armed->out;
-    if (!out && mount->root < 0) {
-        if (lore_options_have_trigger(own))
-            lore_warn("loreId-%u partition-%u cannot be dumped: there is no mount; set "
-                      "SPILLFS_MOUNT, or name a directory with --out (--lore-out for an operator)",
-                      start->id, start->partition);
+    if (!out && mount->root < 0)
         return NULL;
-    }
     json_t *plan = json_object();
     plan_triggers(plan, start, own, out ? out : "", mount);
     plan_triggers(plan, start, armed, NULL, mount);

@@ -321,14 +321,28 @@ struct spillfs_lore_task *lore_task_begin_trace_only(void)
     return task;
 }
 
+/* Having no mount is worth one warning if the task has a trigger, or names a mount. */
+static void find_mount(struct lore_mount *mount, const struct lore_start *start)
+{
+    const struct spillfs_lore_options *own = start->options;
+    struct lore_error error;
+    int err = lore_mount_find(own ? own->mount : NULL, start->path, mount, &error);
+    bool has_trigger = lore_options_have_trigger(own);
+    if (mount->root >= 0 || !own || !(has_trigger || own->mount))
+        return;
+    if (!has_trigger || !own->out)
+        lore_warn("loreId-%u partition-%u cannot be dumped: %s", start->id, start->partition,
+                  err ? error.text
+                      : "there is no mount; set SPILLFS_MOUNT, or name a directory with --out "
+                        "(--lore-out for an operator)");
+    else if (err)
+        lore_warn("%s", error.text);
+}
+
 /* False if no trigger can fire. */
 static bool prepare(struct lore_capture *capture, const struct lore_start *start)
 {
-    struct lore_error error;
-    if (lore_mount_find(start->options ? start->options->mount : NULL, start->path, &capture->mount,
-                        &error) &&
-        lore_options_have_trigger(start->options))
-        lore_warn("%s", error.text);
+    find_mount(&capture->mount, start);
     struct spillfs_lore_options *armed = spillfs_lore_options_new();
     if (!armed)
         return false;

@@ -82,6 +82,19 @@ def test_wrong_usage_gets_one_line(words):
     assert_refused(spillfs_cli("lore", *words.split(), check=False), status=2)
 
 
+@pytest.mark.parametrize("triggers", [[], ["--failed"]])
+@pytest.mark.parametrize(("wrong", "cause"), [("nope", "No such file"), (".", "not on a spillfs")])
+def test_a_wrong_mount_gets_one_line_and_the_task_still_runs(wrong, cause, triggers, tmp_path):
+    result = lore_run(tmp_path, "exit 5", "--mount", wrong, *triggers, check=False)
+    assert_refused(result, "cannot be dumped", tmp_path, cause, status=5)
+
+
+def test_a_missing_dump_is_a_failure_except_to_a_bisection(tmp_path):
+    for words, status in (["replay"], 1), (["diff"], 1), (["replay", "--bisect"], 125):
+        result = spillfs_cli("lore", *words, tmp_path / "nope", check=False)
+        assert_refused(result, "nope", "lore ls", status=status)
+
+
 def test_every_command_has_an_example():
     for command in ("", "run", "arm", "disarm", "ls", "show", "replay", "diff"):
         assert "Example:" in spillfs_cli("lore", *command.split(), "--help").stdout

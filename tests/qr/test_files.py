@@ -340,7 +340,8 @@ def test_a_dash_is_not_taken_for_a_file_name(refused, command):
 )
 def test_a_wrong_mount_is_refused(refused, wrong, cause):
     np.save("a.npy", np.eye(3))
-    refused(f"qr a.npy --r r.npy --mount {wrong}", cause, "name a mount")
+    for trigger in "", "--failed":
+        refused(f"qr a.npy --r r.npy --mount {wrong} {trigger}", cause, "name a mount")
 
 
 def test_a_dead_mount_names_the_way_out(cli, refused, mount):
