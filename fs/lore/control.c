@@ -126,7 +126,7 @@ bool lore_mount_holds(const struct lore_mount *mount, int fd)
     return mount->root >= 0 && !fstat(fd, &status) && status.st_dev == mount->device;
 }
 
-void lore_set_lowest_priority(int fd)
+static void set_lowest_priority(int fd)
 {
     static const char lowest[] = "-2147483648";
     fsetxattr(fd, "user.spillfs.priority", lowest, sizeof lowest - 1, 0);
@@ -144,7 +144,7 @@ int lore_mount_temporary(const struct lore_mount *mount)
             continue;
         int fd = open_scratch(places[i], 0);
         if (fd >= 0) {
-            lore_set_lowest_priority(fd);
+            set_lowest_priority(fd);
             return fd;
         }
         first_error = first_error ? first_error : fd;

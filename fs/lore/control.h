@@ -26,7 +26,6 @@ void lore_mount_close(struct lore_mount *mount);
 bool lore_mount_holds(const struct lore_mount *mount, int fd);
 /* A nameless file of the lowest priority, in a directory of the mount where the user may write. */
 int lore_mount_temporary(const struct lore_mount *mount);
-void lore_set_lowest_priority(int fd);
 
 ssize_t lore_get(int fd, const char *verb, uint64_t a, uint64_t b, void *reply, size_t size);
 /* A get whose reply is a number or nothing. `number` may be NULL. */

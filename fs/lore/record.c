@@ -13,7 +13,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/statvfs.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 #define SPACE_CHECK_BYTES (UINT64_C(4) << 20)
@@ -271,9 +270,9 @@ static const char *lack_of_room(struct spillfs_lore_task *task, uint64_t coming)
 }
 
 struct spool_source {
-    const struct iovec *pieces;
-    size_t count;
-    const struct ArrowSchema *schema; /* with `batch`, in place of the pieces */
+    const void *bytes;
+    size_t size;
+    const struct ArrowSchema *schema; /* with `batch`, in place of the bytes */
     const struct ArrowArray *batch;
 };
 
@@ -281,9 +280,7 @@ struct spool_source {
 static const char *append(struct spillfs_lore_task *task, const struct spool_source *source,
                           uint64_t *offset, struct arrow_error *error)
 {
-    uint64_t coming = 0;
-    for (size_t i = 0; i < source->count; i++)
-        coming += source->pieces[i].iov_len;
+    uint64_t coming = source->size;
     int err = task->capture.spool < 0 ? open_spool(task) : 0;
     const char *problem = err ? strerror(-err) : lack_of_room(task, coming);
     if (problem)
@@ -296,8 +293,7 @@ static const char *append(struct spillfs_lore_task *task, const struct spool_sou
     lseek(spool, (off_t)*offset, SEEK_SET);
     if (source->schema && ipc_write_batch(spool, source->schema, source->batch, error))
         return error->text;
-    for (size_t i = 0; !err && i < source->count; i++)
-        err = lore_write_all(spool, source->pieces[i].iov_base, source->pieces[i].iov_len);
+    err = lore_write_all(spool, source->bytes, source->size);
     task->spool_end = (uint64_t)lseek(spool, 0, SEEK_CUR);
     task->spool_last_size = task->spool_end - *offset;
     return err ? strerror(-err) : NULL;
@@ -334,18 +330,12 @@ static void record_from_memory(struct spillfs_lore_task *task, int input, const 
     pthread_mutex_unlock(&task->spool_lock);
 }
 
-void lore_record_pieces(struct spillfs_lore_task *task, int input, const char *name,
-                        const struct iovec *pieces, size_t count)
-{
-    record_from_memory(task, input, name, &(struct spool_source){.pieces = pieces, .count = count},
-                       -1);
-}
-
 void spillfs_lore_record_bytes(struct spillfs_lore_task *task, int input, const char *name,
                                const void *bytes, size_t size)
 {
     if (name && lore_path_is_plain(name))
-        lore_record_pieces(task, input, name, &(struct iovec){(void *)bytes, size}, 1);
+        record_from_memory(task, input, name, &(struct spool_source){.bytes = bytes, .size = size},
+                           -1);
     else
         give_up(task, "a file", "its name must be relative, without '.' or '..'");
 }
@@ -353,8 +343,7 @@ void spillfs_lore_record_bytes(struct spillfs_lore_task *task, int input, const 
 void spillfs_lore_record_ipc(struct spillfs_lore_task *task, int input, const void *bytes,
                              size_t size, uint64_t rows)
 {
-    struct iovec piece = {(void *)bytes, size};
-    record_from_memory(task, input, NULL, &(struct spool_source){.pieces = &piece, .count = 1},
+    record_from_memory(task, input, NULL, &(struct spool_source){.bytes = bytes, .size = size},
                        (int64_t)rows);
 }
 

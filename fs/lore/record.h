@@ -55,10 +55,6 @@ void lore_compare_groups(struct spillfs_lore_task *task, unsigned key_count,
  */
 void lore_record_arrow_file(struct spillfs_lore_task *task, int input, int fd);
 void lore_record_file(struct spillfs_lore_task *task, int input, const char *name, int fd);
-/* Keeps bytes that come in pieces, such as an .npy header and then the matrix in memory. */
-struct iovec;
-void lore_record_pieces(struct spillfs_lore_task *task, int input, const char *name,
-                        const struct iovec *pieces, size_t count);
 
 /* Counts rows of a recorded file as they are read or written. Batches count their own. */
 void lore_count_rows(struct spillfs_lore_task *task, int input, uint64_t rows);

@@ -48,8 +48,6 @@ static int errno_for(cu_result result)
     case CU_INVALID_DEVICE:
     case CU_NO_BINARY_FOR_GPU:
         return -ENODEV;
-    case CU_NOT_READY:
-        return -EAGAIN;
     default:
         return -EIO;
     }

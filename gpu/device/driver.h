@@ -29,7 +29,6 @@ enum {
     CU_INVALID_DEVICE = 101,
     CU_INVALID_CONTEXT = 201,
     CU_NO_BINARY_FOR_GPU = 209,
-    CU_NOT_READY = 600,
     CU_LAUNCH_FAILED = 719,
 
     CU_MULTIPROCESSORS = 16,
@@ -91,13 +90,10 @@ struct cu_access {
     X(stream_create, cuStreamCreate, cu_stream *, unsigned)                                        \
     X(stream_destroy, cuStreamDestroy_v2, cu_stream)                                               \
     X(stream_wait, cuStreamSynchronize, cu_stream)                                                 \
-    X(stream_after, cuStreamWaitEvent, cu_stream, cu_event, unsigned)                              \
     X(event_create, cuEventCreate, cu_event *, unsigned)                                           \
     X(event_destroy, cuEventDestroy_v2, cu_event)                                                  \
     X(event_record, cuEventRecord, cu_event, cu_stream)                                            \
-    X(event_query, cuEventQuery, cu_event)                                                         \
     X(event_wait, cuEventSynchronize, cu_event)                                                    \
-    X(event_elapsed, cuEventElapsedTime, float *, cu_event, cu_event)                              \
     X(memory_info, cuMemGetInfo_v2, size_t *, size_t *)                                            \
     X(device_alloc, cuMemAlloc_v2, cu_address *, size_t)                                           \
     X(device_free, cuMemFree_v2, cu_address)                                                       \
@@ -123,7 +119,6 @@ struct cu_access {
     X(module_load, cuModuleLoadData, cu_module *, const void *)                                    \
     X(module_function, cuModuleGetFunction, cu_function *, cu_module, const char *)                \
     X(function_set, cuFuncSetAttribute, cu_function, unsigned, int)                                \
-    X(occupancy, cuOccupancyMaxActiveBlocksPerMultiprocessor, int *, cu_function, int, size_t)     \
     X(launch, cuLaunchKernel, cu_function, unsigned, unsigned, unsigned, unsigned, unsigned,       \
       unsigned, unsigned, cu_stream, void **, void **)
 

@@ -60,22 +60,12 @@ void gpu_leave(struct gpu *gpu);
 int gpu_stream_create(struct gpu *gpu, void **stream);
 void gpu_stream_destroy(struct gpu *gpu, void *stream);
 int gpu_stream_wait(struct gpu *gpu, void *stream);
-/* Later work on `stream` runs after the event. */
-int gpu_stream_after(struct gpu *gpu, void *stream, struct gpu_event *event);
 
-enum gpu_event_flags {
-    GPU_EVENT_TIMED = 1,    /* for gpu_event_elapsed */
-    GPU_EVENT_SLEEPING = 2, /* gpu_event_wait sleeps instead of spinning */
-};
-
-int gpu_event_create(struct gpu *gpu, unsigned flags, struct gpu_event **out);
+/* Waiting for an event sleeps, where waiting for a stream may spin. */
+int gpu_event_create(struct gpu *gpu, struct gpu_event **out);
 void gpu_event_destroy(struct gpu *gpu, struct gpu_event *event);
 int gpu_event_record(struct gpu *gpu, struct gpu_event *event, void *stream);
-/* -EAGAIN while the work before it is still running. */
-int gpu_event_query(struct gpu *gpu, struct gpu_event *event);
 int gpu_event_wait(struct gpu *gpu, struct gpu_event *event);
-int gpu_event_elapsed(struct gpu *gpu, struct gpu_event *start, struct gpu_event *end,
-                      uint64_t *nanoseconds);
 
 /* ---- Memory. None of it is charged here: operators take theirs from workspace.h ---- */
 
@@ -151,9 +141,6 @@ struct gpu_shape {
 /* `arguments` has a pointer to each of the kernel's parameters. */
 int gpu_launch(struct gpu *gpu, struct gpu_kernel *kernel, const struct gpu_shape *shape,
                void *stream, void **arguments);
-/* How many such blocks one multiprocessor runs at once. */
-int gpu_occupancy(struct gpu *gpu, struct gpu_kernel *kernel, unsigned threads,
-                  unsigned shared_bytes, int *blocks);
 
 /* ---- NVTX ranges for Nsight. They nest per thread, and do nothing without a profiler ---- */
 

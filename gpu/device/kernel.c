@@ -90,13 +90,3 @@ int gpu_launch(struct gpu *gpu, struct gpu_kernel *kernel, const struct gpu_shap
                               NULL),
                     "launch a GPU kernel");
 }
-
-int gpu_occupancy(struct gpu *gpu, struct gpu_kernel *kernel, unsigned threads,
-                  unsigned shared_bytes, int *blocks)
-{
-    int error = allow_shared(gpu, kernel, shared_bytes);
-    if (error)
-        return error;
-    return GPU_CALL(gpu, cu.occupancy(blocks, kernel->function, (int)threads, shared_bytes),
-                    "size a GPU kernel's grid");
-}

@@ -60,7 +60,7 @@ static int copy_begin(struct device_store *public, const char *name, struct chan
             return -ENOMEM;
         }
         int error = gpu_stream_create(store->gpu, &channel->stream)
-                        ?: gpu_event_create(store->gpu, GPU_EVENT_SLEEPING, &channel->done);
+                        ?: gpu_event_create(store->gpu, &channel->done);
         if (error) {
             channel_destroy(store->gpu, channel);
             return error;

@@ -25,17 +25,11 @@ int gpu_stream_wait(struct gpu *gpu, void *stream)
     return GPU_CALL(gpu, cu.stream_wait(stream), "finish a stream's work");
 }
 
-int gpu_stream_after(struct gpu *gpu, void *stream, struct gpu_event *event)
+int gpu_event_create(struct gpu *gpu, struct gpu_event **out)
 {
-    return GPU_CALL(gpu, cu.stream_after(stream, (cu_event)event, 0), "order two streams");
-}
-
-int gpu_event_create(struct gpu *gpu, unsigned flags, struct gpu_event **out)
-{
-    unsigned driver_flags = (flags & GPU_EVENT_TIMED ? 0 : CU_UNTIMED_EVENT) |
-                            (flags & GPU_EVENT_SLEEPING ? CU_SLEEPING_EVENT : 0);
+    unsigned flags = CU_UNTIMED_EVENT | CU_SLEEPING_EVENT;
     cu_event made = NULL;
-    int error = GPU_CALL(gpu, cu.event_create(&made, driver_flags), "make an event");
+    int error = GPU_CALL(gpu, cu.event_create(&made, flags), "make an event");
     *out = error ? NULL : (struct gpu_event *)made;
     return error;
 }
@@ -51,24 +45,9 @@ int gpu_event_record(struct gpu *gpu, struct gpu_event *event, void *stream)
     return GPU_CALL(gpu, cu.event_record((cu_event)event, stream), "record an event");
 }
 
-int gpu_event_query(struct gpu *gpu, struct gpu_event *event)
-{
-    return GPU_CALL(gpu, cu.event_query((cu_event)event), "finish a stream's work");
-}
-
 int gpu_event_wait(struct gpu *gpu, struct gpu_event *event)
 {
     return GPU_CALL(gpu, cu.event_wait((cu_event)event), "finish a stream's work");
-}
-
-int gpu_event_elapsed(struct gpu *gpu, struct gpu_event *start, struct gpu_event *end,
-                      uint64_t *nanoseconds)
-{
-    float milliseconds = 0;
-    int error = GPU_CALL(gpu, cu.event_elapsed(&milliseconds, (cu_event)start, (cu_event)end),
-                         "time two events");
-    *nanoseconds = milliseconds > 0 ? (uint64_t)(milliseconds * 1e6) : 0;
-    return error;
 }
 
 int gpu_copy_to_device(struct gpu *gpu, void *to, const void *from, size_t bytes, void *stream)

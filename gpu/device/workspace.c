@@ -437,14 +437,6 @@ static struct workspace_kind *find_locked(struct workspace_pool *pool, const cha
     return kind;
 }
 
-struct workspace_kind *workspace_find(struct workspace_pool *pool, const char *name)
-{
-    pthread_mutex_lock(&pool->lock);
-    struct workspace_kind *kind = find_locked(pool, name);
-    pthread_mutex_unlock(&pool->lock);
-    return kind;
-}
-
 int workspace_register(struct workspace_pool *pool, const struct workspace_definition *definition,
                        struct workspace_kind **out)
 {

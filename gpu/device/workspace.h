@@ -61,8 +61,6 @@ size_t workspace_pool_destroy(struct workspace_pool *pool, workspace_leak_fn *re
 /* The kind lasts as long as the pool. -EEXIST if the name is taken. */
 int workspace_register(struct workspace_pool *pool, const struct workspace_definition *definition,
                        struct workspace_kind **out);
-/* NULL if there is none of that name. */
-struct workspace_kind *workspace_find(struct workspace_pool *pool, const char *name);
 
 /* Reuses an idle one or builds another. If there is no room, the pool's idle ones go first. */
 int workspace_take(struct workspace_kind *kind, void *stream, size_t bytes, struct workspace **out);

@@ -172,7 +172,6 @@ void each_stream_builds_its_own_once(void **state)
     struct workspace_kind *again = NULL;
     struct workspace_definition same_name = {.name = "handle"};
     assert_int_equal(workspace_register(rig->pool, &same_name, &again), -EEXIST);
-    assert_ptr_equal(workspace_find(rig->pool, "handle"), rig->handle);
 }
 
 void growth_keeps_the_contents(void **state)

@@ -160,14 +160,6 @@ uint64_t agg_partition_rows(const struct agg_table *table, unsigned partition)
     return part->pages * table->page_rows - (part->end - part->free) / table->layout->row_words;
 }
 
-uint64_t agg_table_rows(const struct agg_table *table)
-{
-    uint64_t rows = 0;
-    for (unsigned i = 0; i < table->partition_count; i++)
-        rows += agg_partition_rows(table, i);
-    return rows;
-}
-
 /* ---- Making room ---- */
 
 /* At worst every key is new and every partition starts a page. */

@@ -77,7 +77,6 @@ void agg_table_find(struct agg_table *table, const struct agg_keys *keys, uint64
                     uint64_t **rows);
 
 uint64_t agg_partition_rows(const struct agg_table *table, unsigned partition);
-uint64_t agg_table_rows(const struct agg_table *table);
 
 AGG_INLINE const uint64_t *agg_page_end(const struct agg_table *table, unsigned partition,
                                         const struct agg_page *page)

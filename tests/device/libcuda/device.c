@@ -148,12 +148,6 @@ cu_result cuFuncSetAttribute(cu_function function, unsigned attribute, int value
     return CU_NO_BINARY_FOR_GPU;
 }
 
-cu_result cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, cu_function function,
-                                                      int threads, size_t shared_bytes)
-{
-    return CU_NO_BINARY_FOR_GPU;
-}
-
 cu_result cuLaunchKernel(cu_function function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                          unsigned block_x, unsigned block_y, unsigned block_z,
                          unsigned shared_bytes, cu_stream stream, void **arguments, void **extra)

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "tests/device/libcuda/stand_in.h"
@@ -16,7 +15,6 @@ struct mark {
     unsigned references;
     bool reached;
     cu_result error;
-    struct timespec time;
 };
 
 struct CUevent_st {
@@ -25,7 +23,7 @@ struct CUevent_st {
 
 struct job {
     struct job *next;
-    struct mark *reach, *await;
+    struct mark *reach;
     void *to;
     const void *from; /* NULL: fill with `value` */
     size_t bytes;
@@ -90,11 +88,8 @@ static void run_job(cu_stream stream, const struct job *job)
     if (job->reach) {
         job->reach->reached = true;
         job->reach->error = stream->error;
-        clock_gettime(CLOCK_MONOTONIC, &job->reach->time);
+        drop_mark(job->reach);
     }
-    while (job->await && !job->await->reached)
-        pthread_cond_wait(&progressed, &lock);
-    drop_mark(job->reach ?: job->await);
     if (!job->bytes)
         return;
     pthread_mutex_unlock(&lock);
@@ -299,51 +294,12 @@ cu_result cuEventRecord(cu_event event, cu_stream stream)
     return CU_OK;
 }
 
-cu_result cuStreamWaitEvent(cu_stream stream, cu_event event, unsigned flags)
-{
-    pthread_mutex_lock(&lock);
-    if (event->latest) {
-        event->latest->references++;
-        enqueue(stream, (struct job){.await = event->latest});
-    }
-    pthread_mutex_unlock(&lock);
-    return CU_OK;
-}
-
-static cu_result event_result(cu_event event)
-{
-    if (!event->latest)
-        return CU_OK;
-    return event->latest->reached ? event->latest->error : CU_NOT_READY;
-}
-
-cu_result cuEventQuery(cu_event event)
-{
-    pthread_mutex_lock(&lock);
-    cu_result result = event_result(event);
-    pthread_mutex_unlock(&lock);
-    return result;
-}
-
 cu_result cuEventSynchronize(cu_event event)
 {
     pthread_mutex_lock(&lock);
-    while (event_result(event) == CU_NOT_READY)
+    while (event->latest && !event->latest->reached)
         pthread_cond_wait(&progressed, &lock);
-    cu_result result = event_result(event);
+    cu_result result = event->latest ? event->latest->error : CU_OK;
     pthread_mutex_unlock(&lock);
     return result;
-}
-
-cu_result cuEventElapsedTime(float *milliseconds, cu_event start, cu_event end)
-{
-    if (!start->latest || !end->latest)
-        return CU_INVALID_VALUE;
-    cu_result result = cuEventQuery(start) ?: cuEventQuery(end);
-    if (result)
-        return result;
-    struct timespec from = start->latest->time;
-    struct timespec to = end->latest->time;
-    *milliseconds = (to.tv_sec - from.tv_sec) * 1e3 + (to.tv_nsec - from.tv_nsec) / 1e6;
-    return CU_OK;
 }
