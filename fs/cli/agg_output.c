@@ -58,7 +58,7 @@ static int open_file(struct sink *sink, const char *pattern, const char *mark)
     struct file *file = &sink->files[partition];
     file->path = mark ? text_format("%.*s%u%s", (int)(mark - pattern), pattern, partition,
                                     mark + strlen(AGG_PARTITION_MARK))
-                      : strdup(pattern);
+                      : text_format("%s", pattern);
     if (!file->path)
         return arrow_fail(sink->error, -ENOMEM, "cannot write %s: %s", pattern, strerror(ENOMEM));
     int err = strcmp(pattern, "-") != 0 ? output_begin(file->path, &file->output) : 0;
