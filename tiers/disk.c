@@ -331,7 +331,8 @@ int disk_sync(void *context)
         error = error ? error : result;
     }
     engine_unlock(tiers);
-    return error == -ENOENT ? -EIO : error;
+    /* ENOSPC would invite a second checkpoint, which succeeds by leaving these extents out. */
+    return error == -ENOENT || error == -ENOSPC ? -EIO : error;
 }
 
 int disk_list_doubts(struct disk_store *store, struct checkpoint *checkpoint)

@@ -7,15 +7,13 @@
 
 static int sync_step(struct buffer *buffer, uint32_t index, void *context, struct wait *wait)
 {
-    struct chunk *chunk = chunk_find(buffer, index);
+    struct chunk *chunk;
     (void)context;
-    if (chunk && chunk->state == CHUNK_DISK && extent_is_doubtful(chunk->extent)) {
-        int error = chunk_load(buffer, index, true, wait, &chunk);
-        if (error)
-            return error;
+    int error = chunk_settle(buffer, index, wait, &chunk);
+    if (!error && chunk && chunk->state == CHUNK_DISK && extent_is_doubtful(chunk->extent) &&
+        !(error = chunk_load(buffer, index, true, wait, &chunk)))
         chunk_unhold(chunk);
-    }
-    return chunk_save(buffer, index, wait);
+    return error ? error : chunk_save(buffer, index, wait);
 }
 
 /* Saving a mapped chunk gives it an extent that later stores make stale, unseen. */
@@ -37,34 +35,66 @@ static int save_all(struct buffer *buffer, struct wait *wait)
                  : for_chunks_in_parallel(buffer, 0, UINT32_MAX, true, sync_step, NULL, wait);
 }
 
+static int checkpoint_in_turn(struct tiers *tiers, struct wait *wait)
+{
+    wait_before_io(wait);
+    wait_progress(tiers, wait);
+    while (tiers->checkpointing) {
+        uint64_t done = tiers->counters.checkpoints;
+        int error = engine_wait(tiers, wait);
+        if (error)
+            return error;
+        if (tiers->counters.checkpoints != done)
+            wait_progress(tiers, wait);
+    }
+    return engine_checkpoint(tiers, false);
+}
+
 /* Another thread's checkpoint may be the one that syncs our extents, and fails to. */
 static int checkpoint_since(struct tiers *tiers, uint64_t errors_before, struct wait *wait)
 {
-    wait_before_io(wait);
-    int error = engine_checkpoint(tiers, false);
+    int error = checkpoint_in_turn(tiers, wait);
     if (error == -ENOSPC) {
+        errors_before++;
         disk_reap(tiers);
-        return engine_checkpoint(tiers, false);
+        error = checkpoint_in_turn(tiers, wait);
     }
     return error || tiers->counters.checkpoint_errors == errors_before ? error : -EIO;
 }
 
+static bool has_untrusted_chunks(const struct buffer *buffer)
+{
+    for (uint32_t i = 0; i < buffer->chunk_count; i++)
+        if (buffer->chunks[i]->untrusted)
+            return true;
+    return false;
+}
+
+/*
+ * Mapped chunks must be dirty again before anything else changes, or a later checkpoint would mix
+ * their extents with newer ones. So they get their own checkpoint even if `one_of_many`.
+ */
+static int sync_buffer(struct buffer *buffer, bool one_of_many, struct wait *wait)
+{
+    int error = buffer_claim_change(buffer, wait);
+    if (error)
+        return error;
+    uint64_t errors_before = buffer->tiers->counters.checkpoint_errors;
+    buffer->syncing = true;
+    error = save_all(buffer, wait);
+    if (!error && (!one_of_many || has_untrusted_chunks(buffer)))
+        error = checkpoint_since(buffer->tiers, errors_before, wait);
+    dirty_mapped_chunks(buffer);
+    buffer->syncing = false;
+    buffer_end_change(buffer);
+    return error;
+}
+
 int buffer_sync(struct buffer *buffer, struct wait *wait)
 {
-    struct tiers *tiers = buffer->tiers;
-    engine_lock(tiers);
-    int error = buffer->lost ? -EIO : buffer_claim_change(buffer, wait);
-    if (!error) {
-        uint64_t errors_before = tiers->counters.checkpoint_errors;
-        buffer->syncing = true;
-        error = save_all(buffer, wait);
-        if (!error)
-            error = checkpoint_since(tiers, errors_before, wait);
-        dirty_mapped_chunks(buffer);
-        buffer->syncing = false;
-        buffer_end_change(buffer);
-    }
-    engine_unlock(tiers);
+    engine_lock(buffer->tiers);
+    int error = buffer->lost ? -EIO : sync_buffer(buffer, false, wait);
+    engine_unlock(buffer->tiers);
     return error;
 }
 
@@ -88,11 +118,7 @@ static void *save_buffers(void *context)
         if (!buffer || !buffer->references || buffer->deleting)
             continue;
         buffer->references++;
-        int error = buffer_claim_change(buffer, &wait);
-        if (!error) {
-            error = save_all(buffer, &wait);
-            buffer_end_change(buffer);
-        }
+        int error = sync_buffer(buffer, true, &wait);
         wait_progress(all->tiers, &wait);
         all->error = all->error ? all->error : error;
         all->given_up |= error == -EINTR || error == -ETIMEDOUT;

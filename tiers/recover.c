@@ -175,6 +175,16 @@ static int tidy_records(struct buffer *buffer)
     return error;
 }
 
+/* Left clean, their extents could be checkpointed beside newer ones of other chunks. */
+static int dirty_untrusted_chunks(struct buffer *buffer)
+{
+    int error = 0;
+    for (uint32_t i = 0; !error && i < buffer->chunk_count; i++)
+        if (buffer->chunks[i]->untrusted)
+            error = chunk_mark_dirty(buffer->chunks[i]);
+    return error;
+}
+
 static int tidy_buffer(struct buffer *buffer)
 {
     /* The host file first: the record may be all that says that it is too long. */
@@ -184,6 +194,8 @@ static int tidy_buffer(struct buffer *buffer)
         error = tidy_records(buffer);
     if (!error && buffer->has_file && count != buffer->chunk_count)
         error = tidy_host_file(buffer);
+    if (!error)
+        error = dirty_untrusted_chunks(buffer);
     if (!error && buffer->has_file && buffer->tiers->can_view && host_is_shared(buffer))
         error = view_inherit(buffer);
     host_drop_if_unused(buffer);
