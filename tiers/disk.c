@@ -106,7 +106,7 @@ static void note_unsynced(struct disk_store *store, struct segment *segment)
 void segment_give(struct tiers *tiers, struct segment *segment, int error)
 {
     struct disk *disk = segment->disk;
-    segment->created = true;
+    segment->created = segment->end > 0; /* the quota may have refused its first write */
     segment->users--;
     if (error)
         disk->avoid_until = clock_now() + (error == -ENOSPC ? SECOND : FAILED_DISK_REST);

@@ -63,13 +63,25 @@ static int enter_segment(void *context, int folder, const char *name)
     return 0;
 }
 
+/* A link or a bind mount gives one folder two paths. */
+static bool is_known(const struct disk_store *store, const char *path)
+{
+    struct stat wanted, known;
+    bool exists = stat(path, &wanted) == 0;
+    for (size_t i = 0; i < store->disk_count; i++)
+        if (strcmp(store->disks[i].path, path) == 0 ||
+            (exists && fstat(store->disks[i].folder, &known) == 0 &&
+             known.st_dev == wanted.st_dev && known.st_ino == wanted.st_ino))
+            return true;
+    return false;
+}
+
 static int add_disk(struct tiers *tiers, const char *path, bool takes_writes,
                     struct failure *failure)
 {
     struct disk_store *store = tiers->disk;
-    for (size_t i = 0; i < store->disk_count; i++)
-        if (strcmp(store->disks[i].path, path) == 0)
-            return 0;
+    if (is_known(store, path))
+        return 0;
     if (store->disk_count == MAX_DISKS)
         return fail(failure, -E2BIG, "a state directory can have at most %d disk folders",
                     MAX_DISKS);
@@ -99,6 +111,14 @@ static int add_disk(struct tiers *tiers, const char *path, bool takes_writes,
                  : 0;
 }
 
+static bool is_listed(const char *list, size_t size, const char *path)
+{
+    for (size_t at = 0; at < size; at += strlen(list + at) + 1)
+        if (strcmp(list + at, path) == 0)
+            return true;
+    return false;
+}
+
 /* STATE_DIR/disks lists every outside folder ever used, so that leaving out a --disk loses nothing.
  */
 static int add_remembered_disks(struct tiers *tiers, char *list, struct failure *failure)
@@ -110,7 +130,7 @@ static int add_remembered_disks(struct tiers *tiers, char *list, struct failure 
     for (size_t i = 1; !error && i < store->disk_count; i++) {
         const char *path = store->disks[i].path;
         size_t length = strlen(path) + 1;
-        if (!memmem(list, known, path, length) && used + length < DISK_LIST_BYTES)
+        if (!is_listed(list, known, path) && used + length < DISK_LIST_BYTES)
             used = (size_t)((char *)mempcpy(list + used, path, length) - list);
     }
     if (!error && used > known)

@@ -157,18 +157,26 @@ static int try_to_admit(struct fs *fs, struct node *node, uint64_t to_directory,
     return error;
 }
 
+/* A file that cannot be spilled may still fit, so only a wait that was given up is an error. */
+static int spill_load(struct fs *fs, const struct load *load, struct wait *wait)
+{
+    for (size_t i = 0; i < load->count; i++) {
+        struct node *file = node_hold(fs, load->resident[i]);
+        if (!file)
+            continue;
+        int error = buffer_move(file->buffer, TIER_DISK, wait);
+        node_release(fs, file);
+        if (error == -EINTR || error == -ETIMEDOUT)
+            return error;
+    }
+    return 0;
+}
+
 int quota_admit_move(struct fs *fs, struct node *node, uint64_t to_directory, struct wait *wait)
 {
     struct load load = {0};
     int error = try_to_admit(fs, node, to_directory, &load);
-    if (error == -EAGAIN) {
-        for (size_t i = 0; i < load.count; i++) {
-            struct node *file = node_hold(fs, load.resident[i]);
-            if (file) {
-                buffer_move(file->buffer, TIER_DISK, wait);
-                node_release(fs, file);
-            }
-        }
+    if (error == -EAGAIN && !(error = spill_load(fs, &load, wait))) {
         load = (struct load){.resident = load.resident, .capacity = load.capacity};
         error = try_to_admit(fs, node, to_directory, &load);
     }
