@@ -16,7 +16,13 @@ from tests.reliability import script
 from tests.reliability.promises import Promises, spliced
 from tests.support import CHUNK, MIB, SOAK, compressible, noise
 from tests.support.faults import Action, Site
-from tests.support.files import assert_empty, assert_ledger_covers_the_kernel, await_unpinned
+from tests.support.files import (
+    assert_empty,
+    assert_holds,
+    assert_ledger_covers_the_kernel,
+    await_unpinned,
+    put,
+)
 
 DAEMON_GONE = (errno.ENOTCONN, errno.ECONNABORTED)
 SEED = int(os.environ.get("SPILLFS_SEED", 1))
@@ -93,6 +99,21 @@ def test_a_sync_covers_what_a_killed_daemon_spilled(make_faulty_mount):
     crash(mount, faults, power_lost=True)
     mount.start()
     promises.verify(power_lost=True)
+
+
+def test_a_truncation_that_was_only_recorded_is_finished(make_faulty_mount):
+    mount, faults = make_faulty_mount()
+    data = put(mount / "file", POOL)
+    mount.kill()  # so that no late release can make the commit that is counted on
+    mount.start()
+    with faults.armed(Site.COMMIT, Action.KILL, nth=2), pytest.raises(OSError):
+        os.truncate(mount / "file", 100)
+    mount.reap()
+    # No call lies between the record and the host file's truncation, so undo the latter.
+    (host_file,) = (mount.host_dir / "data").iterdir()
+    assert host_file.stat().st_size == 100
+    host_file.write_bytes(data)
+    assert_holds(mount.start() / "file", data[:100])
 
 
 def work_at_random(promises, rng, names, killed):

@@ -2,17 +2,24 @@
 
 import contextlib
 import errno
+import os
 
 import pytest
 
+import spillfs
+from tests.library.actors import assert_nothing_held
 from tests.reliability import script
 from tests.reliability.promises import Promises
-from tests.support import MIB, eventually, noise, raises_errno, run
+from tests.support import CHUNK, MIB, eventually, noise, raises_errno, run, set_attr
 from tests.support.faults import Action, Site
 from tests.support.files import (
+    Mapping,
     assert_empty,
     assert_holds,
     assert_ledger_covers_the_kernel,
+    assert_same,
+    created,
+    opened,
     put,
     space_taken,
     spill,
@@ -87,6 +94,56 @@ def test_a_fault_while_mounting_loses_nothing(make_faulty_mount, site, ending):
         promises.verify()
         if not faults.fired(site):
             break
+
+
+def share_and_charge(mount, data):
+    """Views, workspaces, quotas and shared extents. No file's bytes change."""
+    with spillfs.acquire(write=[mount / "tree/file"], read=[mount / "other"]) as views:
+        assert_same(bytes(views[0]), data)
+        with spillfs.WorkspacePool(mount / "tree", tier="host") as pool:
+            pool.register("scratch")
+            with pool.take("scratch", MIB):
+                set_attr(mount / "tree", "host_quota", "12M")
+    set_attr(mount / "other", "access", "view")
+    with Mapping.of(mount / "other") as mapping:
+        sync(mount / "other")
+        assert_same(mapping.read(), data)
+    set_attr(mount / "tenant", "host_quota", "2M")
+    (mount / "tree").rename(mount / "tenant/tree")
+    with opened(mount / "tenant/tree/file", os.O_RDONLY) as source, created(mount / "copy") as sink:
+        os.copy_file_range(source, sink, len(data))
+    os.removexattr(mount / "tenant", "user.spillfs.host_quota")
+
+
+@pytest.mark.parametrize("lasting", [False, True], ids=["once", "lasting"])
+@pytest.mark.parametrize(
+    ("site", "stride"),
+    [(Site.ALLOCATE, 5), (Site.COMMIT, 3), (Site.HOST_FALLOCATE, 2), (Site.DISK_READ, 3)],
+    ids=lambda value: getattr(value, "name", "").lower(),
+)
+def test_a_fault_in_a_view_or_a_quota_leaves_nothing_held(make_faulty_mount, site, stride, lasting):
+    mount, faults = make_faulty_mount("--wait", "2s")
+    data = noise(CHUNK + 5000)
+    for nth in script.steps(stride):
+        print(f"failing call {nth}")
+        for name in "tree", "tenant":
+            (mount / name).mkdir()
+        for name in "tree/file", "other":
+            put(mount / name, data, tier="disk")
+        with faults.armed(site, Action.FAIL, nth=nth, lasting=lasting):
+            try:
+                share_and_charge(mount, data)
+            except (OSError, MemoryError) as error:
+                assert faults.fired(site), error
+        assert_nothing_held(mount)
+        mount.verify()
+        for path in mount / "other", *mount.path.glob("**/file"):
+            assert_holds(path, data)
+        run("find", mount, "-mindepth", "1", "-delete")
+        assert_empty(mount)
+        if not faults.fired(site):
+            break
+    assert nth > 1, "the work never made this call"
 
 
 @pytest.mark.parametrize("lasting", [False, True], ids=["once", "lasting"])

@@ -59,13 +59,23 @@ def test_the_longest_name(capped):
     assert os.statvfs(capped).f_namemax == 255
 
 
-def test_a_file_takes_no_more_attributes_than_can_be_listed(capped):
+@pytest.mark.parametrize(("digits", "most"), [(1, 1024), (200, 298)])
+def test_a_file_takes_no_more_attributes_than_can_be_listed(capped, digits, most):
     path = capped / "file"
     path.touch()
     with raises_errno(errno.ENOSPC, errno.E2BIG):
         for count in range(2000):
-            os.setxattr(path, f"user.{count:0200}", b"v")
-    assert sum("spillfs" not in name for name in os.listxattr(path)) == count
+            os.setxattr(path, f"user.{count:0{digits}}", b"v")
+    assert sum("spillfs" not in name for name in os.listxattr(path)) == count == most
+
+
+@pytest.mark.soak
+def test_the_most_links(capped):
+    (capped / "1").touch()
+    with raises_errno(errno.EMLINK):
+        for number in range(2, 66_000):
+            os.link(capped / "1", capped / str(number))
+    assert (capped / "1").stat().st_nlink == 65_000
 
 
 def test_nesting_deeper_than_any_path(capped):

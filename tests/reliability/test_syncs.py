@@ -17,6 +17,7 @@ from tests.support.files import (
     punch,
     put,
     sync,
+    write_at,
 )
 
 
@@ -126,3 +127,28 @@ def test_chunks_saved_under_a_mapping_never_join_a_later_state(watched, saved_by
         bytes(CHUNK) + new[CHUNK:],
     )
     assert whole, "the file was never like this"
+
+
+def test_a_sync_fails_with_the_checkpoint_that_covered_its_data(watched):
+    mount, faults = watched
+    put(mount / "other", noise(CHUNK, 1), tier="disk")
+    put(mount / "file", noise(CHUNK))
+    with faults.armed(Site.SYNC, Action.HOLD):
+        first = in_background(sync, mount)
+        eventually(lambda: faults.fired(Site.SYNC), "the segment's sync")
+        second = in_background(sync, mount / "file")
+        await_waiters(mount, 1)
+        faults.arm(Site.SYNC, Action.FAIL, lasting=False)
+        assert first.exception().errno == second.exception().errno == errno.EIO
+
+
+def test_an_extent_outlives_the_checkpoint_that_is_about_to_name_it(watched):
+    mount, faults = watched
+    old = put(mount / "file", noise(CHUNK), tier="disk")
+    with faults.armed(Site.SYNC, Action.HOLD):
+        checkpoint = in_background(sync, mount)
+        eventually(lambda: faults.fired(Site.SYNC), "the segment's sync")
+        write_at(mount / "file", 0, b"newer")
+    checkpoint.result()
+    restart_without_power(mount, faults)
+    assert_holds(mount / "file", old)
