@@ -37,7 +37,7 @@ static void give_up(struct spillfs_lore_task *task, const char *what, const char
 
 void spillfs_lore_abandon(struct spillfs_lore_task *task, const char *reason)
 {
-    give_up(task, "all that a replay needs", reason ? reason : "no reason was given");
+    give_up(task, "what a replay needs", reason ? reason : "no reason was given");
 }
 
 static bool can_record(struct spillfs_lore_task *task)

@@ -118,8 +118,9 @@ def test_an_operator_needs_no_mount(tmp_path):
     path.unlink()
     assert_groups(pa.Table.from_batches(batches(place(tmp_path) / "output")), table)
     assert_replays(place(tmp_path), "--device", "cpu")
-    if "GPU" in (refused := replay(place(tmp_path), "--device", "gpu", check=False)).stderr:
-        assert refused.returncode != 0
+    no_gpu = {"CUDA_VISIBLE_DEVICES": ""}
+    refused = replay(place(tmp_path), "--device", "gpu", env=no_gpu, check=False)
+    assert_refused(refused, "--device cpu", status=125)
 
 
 def test_thousands_of_batches_replay(tmp_path):

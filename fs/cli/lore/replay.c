@@ -6,6 +6,7 @@
 #include "fs/lore/capture.h"
 #include "fs/lore/files.h"
 #include "fs/lore/trace.h"
+#include "gpu/device/gpu.h"
 #include "gpu/formats/text.h"
 #include "tiers/clock.h"
 
@@ -223,6 +224,12 @@ static int write_profile(struct replay *replay, uint64_t start)
 static enum verdict run_and_judge(struct replay *replay)
 {
     enum verdict verdict = VERDICT_SAME;
+    const char *device = replay->stage.device;
+    /* The operator's own refusal would count as a difference, and mislead a bisection. */
+    if (device && !strcmp(device, "gpu") && dump_is(&replay->dump, "kind", "operator") &&
+        gpu_probe(NULL))
+        return lore_fail(&replay->error, VERDICT_ERROR,
+                         "cannot replay on the GPU: %s; use --device cpu", gpu_error());
     uint64_t start = clock_now();
     if (replay->profile)
         replay->stage.trace = lore_trace_create();
