@@ -85,9 +85,10 @@ static int check_places(struct daemon *daemon)
         return cli_fail("the mountpoint %s is inside the state directory %s; keep them apart",
                         config->mountpoint, config->tiers.state_dir);
     if (stat("/dev/fuse", &device) != 0 || access("/dev/fuse", R_OK | W_OK) != 0)
-        return cli_fail(
-            "cannot open /dev/fuse: %s; load the fuse module, or pass the device to the container",
-            strerror(errno));
+        return cli_fail("cannot open /dev/fuse: %s; %s", strerror(errno),
+                        errno == EACCES
+                            ? "mount as root, or have root run 'chmod 666 /dev/fuse'"
+                            : "load the fuse module, or pass the device to the container");
     if (!config->source)
         config->source = config->tiers.state_dir;
     return clear_mountpoint(config->mountpoint);

@@ -89,6 +89,14 @@ def test_doctor_without_the_fuse_device():
     assert_refused(result, "/dev/fuse", "modprobe")
 
 
+@pytest.mark.root
+def test_a_closed_fuse_device_names_the_way_out(tmp_path):
+    script = """mount -t tmpfs tmpfs /dev && install -m 0 /proc/version /dev/fuse && mkdir mnt &&
+        exec setpriv --bounding-set -all --inh-caps -all spillfs mount state mnt"""
+    result = run("unshare", "--mount", "sh", "-c", script, cwd=tmp_path, check=False)
+    assert_refused(result, "Permission denied", "chmod 666 /dev/fuse")
+
+
 def test_a_report_that_cannot_be_written_fails(cli, mount):
     with open(os.devnull) as read_only:
         assert_refused(cli("status", "--json", mount, stdout=read_only, check=False), "write")
