@@ -180,6 +180,12 @@ LORE dumps one task of many as a directory that replays anywhere.
 *SPILLFS_MOUNT*
 	The mount, for a command that is not given one.
 
+*SPILLFS_THREADS*
+	The number of cores that operators plan for, in place of those they may run on.
+
+*SPILLFS_PYTHON*
+	The Python that replays a dumped function.
+
 *TMPDIR*
 	Scratch space for replays, and for operators that have no mount.
 

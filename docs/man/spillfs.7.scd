@@ -45,8 +45,8 @@ no data.
 *host_quota*, *disk_quota*
 	On a directory, the limit of its tree; on the root, that of the mount. The
 	value is a size as in *spillfs*(1). A host quota is at least 2M, or 16M on the
-	root. The tree spills down to a new limit first. A tree over its host quota
-	spills its own buffers.
+	root, where it cannot exceed the memory. The tree spills down to a new limit
+	first. A tree over its host quota spills its own buffers.
 
 Setting a computed value is accepted and changes nothing, so that *cp -a* and
 *rsync -X* work. Other *user.* attributes are stored as usual.

@@ -35,6 +35,7 @@ Provides-Extra: linalg
 Requires-Dist: numpy; extra == "linalg"
 Provides-Extra: spark
 Requires-Dist: pyarrow; extra == "spark"
+Requires-Dist: pandas; extra == "spark"
 Requires-Dist: pyspark; extra == "spark"
 """
 
