@@ -1,9 +1,10 @@
 #include "tiers/codec.h"
 
+#include "tiers/hash.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <xxhash.h>
 #include <zstd.h>
 
 #define SAMPLE_BYTES 4096
@@ -49,7 +50,7 @@ bool all_zeros(const void *bytes, size_t length)
 
 uint64_t frame_checksum(const void *bytes, size_t length)
 {
-    return XXH3_64bits(bytes, without_trailing_zeros(bytes, length));
+    return hash_bytes(bytes, without_trailing_zeros(bytes, length));
 }
 
 typedef unsigned char bytes16 __attribute__((vector_size(16)));
@@ -144,7 +145,7 @@ void frame_encode(struct codec *codec, enum frame_codec wanted, const void *byte
                   void *packed, struct frame_record *frame)
 {
     size_t significant = without_trailing_zeros(bytes, length), stored = length;
-    frame->checksum = XXH3_64bits(bytes, significant);
+    frame->checksum = hash_bytes(bytes, significant);
     if (!significant) {
         frame->codec = FRAME_ZEROS;
         frame->stored = 0;
