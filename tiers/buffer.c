@@ -160,13 +160,6 @@ void buffers_delete_doomed(struct tiers *tiers)
     }
 }
 
-void buffer_retain(struct buffer *buffer)
-{
-    engine_lock(buffer->tiers);
-    buffer->references++;
-    engine_unlock(buffer->tiers);
-}
-
 void buffer_release(struct buffer *buffer)
 {
     struct tiers *tiers = buffer->tiers;

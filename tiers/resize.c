@@ -4,8 +4,6 @@
 #include <errno.h>
 #include <sys/mman.h>
 
-#define PIN_GRACE (300 * MILLISECOND)
-
 static int preserve_before_change(struct buffer *buffer, uint32_t first, uint32_t end,
                                   struct wait *wait)
 {
@@ -79,7 +77,7 @@ int buffer_extend_reach(struct buffer *buffer, uint64_t size, struct wait *wait)
         return 0;
     int error = try_to_extend(buffer, size, wait);
     /* The caller holds the kernel's inode lock, so it waits only for pins that are going anyway. */
-    uint64_t deadline = error == -EAGAIN ? clock_now() + PIN_GRACE : 0;
+    uint64_t deadline = error == -EAGAIN ? clock_now() + RELEASE_GRACE : 0;
     while (error == -EAGAIN && clock_now() < deadline &&
            ledger_may_pin(buffer->account, 0, buffer->whole_view ? size : 0) == 0) {
         wait_before_io(wait);

@@ -7,6 +7,7 @@
  */
 #pragma once
 
+#include "tiers/clock.h"
 #include "tiers/log.h"
 #include "tiers/machine.h"
 
@@ -20,6 +21,8 @@
 #define MIN_HOST_QUOTA (UINT64_C(16) << 20)
 #define MAX_BUFFER_BYTES (UINT64_C(1) << 50)
 #define NO_QUOTA UINT64_MAX
+/* How long a close that has returned to its caller may take to reach us. */
+#define RELEASE_GRACE (300 * MILLISECOND)
 
 struct account;
 struct buffer;
@@ -177,8 +180,7 @@ struct buffer_info {
 struct buffer *buffer_new(struct account *account, uint64_t id, int64_t priority);
 /* The recovered buffer with this id, or a new one. Only before tiers_start. */
 struct buffer *buffer_claim(struct account *account, uint64_t id, int64_t priority);
-void buffer_retain(struct buffer *buffer);
-void buffer_release(struct buffer *buffer); /* the last one deletes the data, and may block */
+void buffer_release(struct buffer *buffer); /* deletes the data once no view needs it; may block */
 int buffer_set_priority(struct buffer *buffer, int64_t priority);
 int buffer_set_account(struct buffer *buffer, struct account *account);
 struct account *buffer_account(struct buffer *buffer); /* retained: account_release it */
@@ -200,6 +202,7 @@ struct read_cursor {
 struct read_target {
     void *into;
     void (*lend)(struct read_target *target, const void *bytes, size_t length);
+    size_t room; /* optional: `into` is block-aligned, and this much of it may be overwritten */
 };
 ssize_t buffer_read(struct buffer *buffer, uint64_t offset, size_t length,
                     struct read_target *target, struct read_cursor *cursor, struct wait *wait);

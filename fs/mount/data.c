@@ -24,7 +24,7 @@ static void on_read(fuse_req_t request, fuse_ino_t inode, size_t size, off_t off
         return;
     }
     struct handle *handle = handle_of(file);
-    struct reply reply = {{request_scratch(), reply_in_place}, request};
+    struct reply reply = {{request_scratch(), reply_in_place, SCRATCH_BYTES}, request};
     ssize_t count = buffer_read(handle->node->buffer, (uint64_t)offset, size, &reply.target,
                                 &handle->cursor, request_wait());
     if (reply.request && count < 0)

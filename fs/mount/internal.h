@@ -11,8 +11,7 @@
 #define FIRST_FILE_INODE 16 /* those below are the root and .spillfs */
 /* Nothing changes a name or an attribute behind the kernel's back without telling it. */
 #define CACHE_SECONDS 86400.0
-/* How long a close that has returned to its caller may take to reach us. */
-#define RELEASE_GRACE (300 * MILLISECOND)
+#define SCRATCH_BYTES ((size_t)1 << 20) /* as large as any read */
 
 /* Who has a regular file open, and how. */
 struct sharing {
@@ -77,7 +76,7 @@ void loop_stop(struct fs *fs);
 void loop_free(struct fs *fs);
 /* These two are for the request that this thread is serving. */
 struct wait *request_wait(void);
-void *request_scratch(void); /* as large as any read; it overwrites the request */
+void *request_scratch(void); /* SCRATCH_BYTES, aligned to a page; it overwrites the request */
 
 /* node.c */
 struct node *node_find(struct fs *fs, uint64_t inode); /* NULL if unknown or deleted */

@@ -5,6 +5,7 @@
  * unlink or INTERRUPT that would free them.
  */
 #include "fs/mount/internal.h"
+#include "fs/mount/seats.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -17,7 +18,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define REQUEST_BYTES ((size_t)(1 << 20) + 8192)
+#define REQUEST_BYTES (SCRATCH_BYTES + 8192)
 #define LARGE_BYTES (96 << 10)
 #define OPCODE_TMPFILE 51
 #define SPIN_TIME (40 * MICROSECOND)
@@ -35,6 +36,7 @@ struct request_loop {
     unsigned listening, spinning, active, resting, summoned;
     size_t parked_bytes;
     uint32_t last_caller;
+    struct seats seats;
     unsigned spin_debt; /* how many times to skip polling, after it has found nothing */
     unsigned spin_misses;
     uint64_t served, served_at_last_look;
@@ -51,6 +53,7 @@ struct worker {
     struct wait wait;
     uint64_t unique;
     size_t size;
+    int seat;
     bool parked;
 };
 
@@ -76,7 +79,7 @@ static int start_thread(struct request_loop *loop)
         mmap(NULL, REQUEST_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     int error = worker && memory != MAP_FAILED ? 0 : ENOMEM;
     if (!error) {
-        *worker = (struct worker){.loop = loop, .memory = memory};
+        *worker = (struct worker){.loop = loop, .memory = memory, .seat = NO_SEAT};
         error = pthread_create(&thread, NULL, serve, worker);
     }
     if (error) {
@@ -92,9 +95,9 @@ static int start_thread(struct request_loop *loop)
     return 0;
 }
 
-static void summon_listener(struct request_loop *loop)
+static void add_listener(struct request_loop *loop)
 {
-    if (loop->listening || loop->stopping || loop->active >= loop->max_active ||
+    if (loop->stopping || loop->active >= loop->max_active ||
         (loop->parked_bytes >= MAX_PARKED_BYTES && !loop->stalled))
         return;
     if (loop->resting > loop->summoned) {
@@ -103,6 +106,34 @@ static void summon_listener(struct request_loop *loop)
         pthread_cond_signal(&loop->summons);
     } else if (loop->threads < MAX_THREADS) {
         start_thread(loop);
+    }
+}
+
+static void summon_listener(struct request_loop *loop)
+{
+    if (!loop->listening)
+        add_listener(loop);
+}
+
+static void stand_up(struct worker *worker)
+{
+    if (worker->seat == NO_SEAT)
+        return;
+    seat_leave(&worker->loop->seats, worker->seat);
+    worker->seat = NO_SEAT;
+    seat_go_to(&worker->loop->seats, NO_SEAT);
+}
+
+/* Sits down in a crowd, and stands up after it. Drops the loop's lock. */
+static void follow_crowd(struct worker *worker)
+{
+    struct request_loop *loop = worker->loop;
+    if (!seats_are_wanted(&loop->seats, clock_now())) {
+        stand_up(worker);
+    } else if (worker->seat == NO_SEAT && (worker->seat = seat_take(&loop->seats)) != NO_SEAT) {
+        pthread_mutex_unlock(&loop->lock);
+        seat_go_to(&loop->seats, worker->seat);
+        pthread_mutex_lock(&loop->lock);
     }
 }
 
@@ -121,6 +152,7 @@ static void park(struct wait *wait)
     struct request_loop *loop = worker->loop;
     pthread_mutex_lock(&loop->lock);
     count_as_parked(worker);
+    stand_up(worker); /* the threads that it may start would inherit its core */
     summon_listener(loop);
     pthread_mutex_unlock(&loop->lock);
 }
@@ -145,6 +177,7 @@ static ssize_t listen_for_request(struct worker *worker)
     struct request_loop *loop = worker->loop;
     struct pollfd events[] = {{loop->fs->device, POLLIN, 0}, {loop->stop_event, POLLIN, 0}};
     for (bool fresh = true; !loop->stopping; fresh = false) {
+        follow_crowd(worker);
         bool spins = fresh && !loop->spinning && !loop->spin_debt && loop->max_active > 2;
         loop->spinning += spins;
         loop->spin_debt -= fresh && loop->spin_debt;
@@ -163,7 +196,7 @@ static ssize_t listen_for_request(struct worker *worker)
             return size;
         if (error == ENODEV || error == ECONNABORTED || error == EBADF)
             break;
-        if (loop->listening > 1)
+        if (loop->listening > 1 && worker->seat == NO_SEAT)
             return 0;
     }
     return -1;
@@ -248,11 +281,18 @@ static void run_request(struct worker *worker, size_t size)
     worker->unique = header->unique;
     worker->size = size;
     loop->active++;
-    if (is_long(header) || (header->pid && header->pid != loop->last_caller))
-        summon_listener(loop);
-    loop->last_caller = header->pid ? header->pid : loop->last_caller;
-    pthread_mutex_unlock(&loop->lock);
     uint64_t started = clock_now();
+    bool new_caller = header->pid && header->pid != loop->last_caller;
+    if (new_caller) {
+        loop->last_caller = header->pid;
+        seats_note_turn(&loop->seats, header->pid, started);
+    }
+    if (seats_are_wanted(&loop->seats, started) && seats_free(&loop->seats) &&
+        loop->listening < loop->seats.count - 1)
+        add_listener(loop);
+    else if (is_long(header) || new_caller)
+        summon_listener(loop);
+    pthread_mutex_unlock(&loop->lock);
     dispatch(worker);
     uint64_t took = clock_now() - started;
     pthread_mutex_lock(&loop->lock);
@@ -285,6 +325,7 @@ static void *serve(void *context)
     struct worker *worker = current = context;
     struct request_loop *loop = worker->loop;
     pthread_setname_np(pthread_self(), "request");
+    seat_go_to(&loop->seats, NO_SEAT); /* its creator may have been seated */
     pthread_mutex_lock(&loop->lock);
     for (;;) {
         ssize_t size = listen_for_request(worker);
@@ -317,6 +358,7 @@ int loop_start(struct fs *fs, int ended_event, int ready_event)
     pthread_cond_init(&loop->summons, NULL);
     pthread_cond_init(&loop->ended, NULL);
     list_init(&loop->workers);
+    seats_init(&loop->seats);
     loop->fs = fs;
     loop->max_active = count < 16 ? count + 1 : 16;
     loop->ended_event = ended_event;
