@@ -103,7 +103,7 @@ static int verify_step(struct buffer *buffer, uint32_t index, void *context, str
     uint16_t bad = 0;
     for (uint32_t i = content.filled / FRAME_BYTES; !error && i < frame_count(content.valid); i++) {
         if (!(content.lost_frames & 1u << i))
-            error = extent_read_frame(buffer->tiers, lane, content.extent, i, lane->frame);
+            error = extent_read_frames(buffer->tiers, lane, content.extent, i, i + 1, lane->frame);
         if (error == -EBADMSG || error == -EIO) {
             bad |= 1u << i;
             verification->damaged += (int64_t)min_u64(FRAME_BYTES, content.valid - i * FRAME_BYTES);

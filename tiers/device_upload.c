@@ -71,7 +71,8 @@ static int put_from_disk(struct device_range *range, struct chunk *chunk, struct
     extent_retain(extent);
     int error = lane_take(tiers, &tiers->load_lanes, wait, &lane);
     for (uint32_t at = 0; at < valid && !error; at += FRAME_BYTES)
-        error = extent_read_frame(tiers, lane, extent, at / FRAME_BYTES, lane->frame)
+        error = extent_read_frames(tiers, lane, extent, at / FRAME_BYTES, at / FRAME_BYTES + 1,
+                                   lane->frame)
                     ?: put(range, start + at, lane->frame, min_u64(FRAME_BYTES, valid - at));
     if (lane)
         lane_give(tiers, lane);

@@ -335,11 +335,10 @@ int extent_read(struct tiers *tiers, struct lane *lane, struct extent *extent, u
     return from < to ? run_reader(tiers, &reader) : 0;
 }
 
-int extent_read_frame(struct tiers *tiers, struct lane *lane, struct extent *extent, uint32_t frame,
-                      char *into)
+int extent_read_frames(struct tiers *tiers, struct lane *lane, struct extent *extent,
+                       uint32_t first, uint32_t end, char *into)
 {
-    uint32_t from = frame * FRAME_BYTES;
-    struct reader reader = {lane, extent, from, from + frame_length(extent->length, frame),
-                            0,    into,   0};
+    uint32_t to = (uint32_t)min_u64((uint64_t)end * FRAME_BYTES, extent->length);
+    struct reader reader = {lane, extent, first * FRAME_BYTES, to, 0, into, 0};
     return run_reader(tiers, &reader);
 }

@@ -413,9 +413,9 @@ int extent_write(struct tiers *tiers, struct lane *lane, struct extent_source *s
  * frames in `skip`. -EBADMSG if they are damaged. */
 int extent_read(struct tiers *tiers, struct lane *lane, struct extent *extent, uint32_t from,
                 uint32_t to, uint16_t skip, char *chunk_bytes);
-/* Decodes one frame to `into`, which is block-aligned and FRAME_BYTES long. */
-int extent_read_frame(struct tiers *tiers, struct lane *lane, struct extent *extent, uint32_t frame,
-                      char *into);
+/* Decodes frames [first, end) to `into`, which is block-aligned and has FRAME_BYTES for each. */
+int extent_read_frames(struct tiers *tiers, struct lane *lane, struct extent *extent,
+                       uint32_t first, uint32_t end, char *into);
 
 /* disk.c, with more in disk.h */
 void extent_retain(struct extent *extent);

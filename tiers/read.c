@@ -16,6 +16,7 @@
 struct piece {
     uint32_t index, from, to;
     char *into;
+    size_t room;                /* as in struct read_target, or 0 */
     struct read_target *lender; /* set if this is the whole read, and it may be lent */
     bool continues;             /* it starts where the reader's last one ended */
     struct read_cursor *cursor;
@@ -46,6 +47,32 @@ static int copy_resident(struct chunk *chunk, const struct piece *piece)
     return error;
 }
 
+static bool suits_one_transfer(const struct piece *piece, uint32_t valid)
+{
+    uint32_t frames = frame_count(piece->to) - piece->from / FRAME_BYTES;
+    return piece->to - piece->from > FRAME_BYTES && piece->to <= valid &&
+           (size_t)frames * FRAME_BYTES <= piece->room;
+}
+
+/* The frame cache would make a transfer for each frame. */
+static int read_in_one_transfer(struct tiers *tiers, struct extent *extent,
+                                const struct piece *piece, struct wait *wait)
+{
+    struct lane *lane;
+    int error = lane_take(tiers, &tiers->load_lanes, wait, &lane);
+    if (error)
+        return error;
+    error = extent_read_frames(tiers, lane, extent, piece->from / FRAME_BYTES,
+                               frame_count(piece->to), piece->into);
+    lane_give(tiers, lane);
+    if (!error && piece->from % FRAME_BYTES) {
+        engine_unlock(tiers);
+        memmove(piece->into, piece->into + piece->from % FRAME_BYTES, piece->to - piece->from);
+        engine_lock(tiers);
+    }
+    return error;
+}
+
 static int copy_from_disk(struct buffer *buffer, struct chunk_content content,
                           const struct piece *piece, struct wait *wait)
 {
@@ -53,6 +80,10 @@ static int copy_from_disk(struct buffer *buffer, struct chunk_content content,
     uint32_t at = piece->from;
     int error = content.lost_frames & frames_touching(piece->from, piece->to) ? -EIO : 0;
     extent_retain(content.extent);
+    if (!error && suits_one_transfer(piece, end)) {
+        error = read_in_one_transfer(buffer->tiers, content.extent, piece, wait);
+        at = piece->to;
+    }
     while (!error && at < end) {
         uint32_t length = (uint32_t)min_u64(end - at, FRAME_BYTES - at % FRAME_BYTES);
         error = staging_read(buffer->tiers, content.extent, at, length,
@@ -151,6 +182,20 @@ static int read_piece(struct buffer *buffer, struct piece *piece, struct wait *w
     }
 }
 
+/* How many chunks to load ahead of a scan whose last read was of `length`. */
+static uint64_t window_for(const struct read_cursor *cursor, size_t length, uint64_t room)
+{
+    /* Many readers in a small tier would evict each other's read-ahead before using it. */
+    uint64_t share = room / 4 * 3 / CHUNK_BYTES / (cursor->rivals + UINT64_C(1));
+    if (!share || cursor->run < LEND_BYTES || cursor->next <= cursor->crowded_until)
+        return 0;
+    if (share > 1 && (length >= FRAME_BYTES / 4 || room >= 128 * CHUNK_BYTES))
+        return min_u64(min_u64(cursor->run / CHUNK_BYTES + 1, room / 5 / CHUNK_BYTES),
+                       min_u64(share - 1, MAX_READ_AHEAD));
+    /* The next chunk alone, and at the last moment, so that few readers hold two. */
+    return cursor->run >= CHUNK_BYTES / 2 && cursor->next % CHUNK_BYTES >= CHUNK_BYTES / 8 * 7;
+}
+
 static void read_ahead(struct buffer *buffer, struct read_cursor *cursor, size_t length)
 {
     uint64_t room = UINT64_MAX;
@@ -161,13 +206,7 @@ static void read_ahead(struct buffer *buffer, struct read_cursor *cursor, size_t
         cursor->rivals = cursor->last_step ? step - cursor->last_step - 1 : 0;
         cursor->last_step = step;
     }
-    /* Many readers in a small tier would evict each other's read-ahead before using it. */
-    uint64_t share = room / 4 * 3 / CHUNK_BYTES / (cursor->rivals + UINT64_C(1));
-    if (share < 2 || cursor->run < LEND_BYTES || cursor->next <= cursor->crowded_until ||
-        (length < FRAME_BYTES / 4 && room < 128 * CHUNK_BYTES))
-        return;
-    uint64_t window = min_u64(min_u64(cursor->run / CHUNK_BYTES + 1, room / 5 / CHUNK_BYTES),
-                              min_u64(share - 1, MAX_READ_AHEAD));
+    uint64_t window = window_for(cursor, length, room);
     uint32_t first = (uint32_t)max_u64(chunks_covering(cursor->next), cursor->prefetched);
     uint32_t end =
         (uint32_t)min_u64(chunks_covering(cursor->next) + window, chunks_covering(buffer->size));
@@ -201,6 +240,7 @@ ssize_t buffer_read_locked(struct buffer *buffer, uint64_t offset, size_t length
                               from,
                               to,
                               (char *)target->into + done,
+                              done ? 0 : target->room,
                               target->lend && to - from == length ? target : NULL,
                               continues,
                               cursor};

@@ -265,7 +265,7 @@ static ssize_t copy_next(struct copy *copy, struct wait *wait)
         return -ENOMEM;
     ssize_t count =
         buffer_read_locked(copy->from, copy->from_offset, length,
-                           &(struct read_target){copy->bounce, NULL}, &copy->cursor, wait);
+                           &(struct read_target){.into = copy->bounce}, &copy->cursor, wait);
     if (count <= 0)
         return count;
     return buffer_write_claimed(copy->to, copy->to_offset, (size_t)count, copy->bounce, wait);

@@ -197,7 +197,7 @@ int staging_read(struct tiers *tiers, struct extent *extent, uint32_t offset, ui
     if (!hit) {
         if (slot)
             *slot = (struct cached_frame){.busy = true, .bytes = bytes};
-        error = extent_read_frame(tiers, lane, extent, frame, bytes);
+        error = extent_read_frames(tiers, lane, extent, frame, frame + 1, bytes);
         if (slot)
             *slot = (struct cached_frame){error ? 0 : extent->segment->id, extent->offset, frame,
                                           .bytes = bytes};
