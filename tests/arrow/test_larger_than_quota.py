@@ -37,8 +37,9 @@ def expected(table):
     [("file", None, False), ("file", "lz4", False), ("stream", "zstd", True)],
 )
 def test_one_huge_batch(cli, make_mount, table, expected, form, codec, piped):
-    mount = make_mount(host_quota=QUOTA)
-    assert table.nbytes > 10 * QUOTA
+    quota = 4 * QUOTA if SOAK else QUOTA
+    mount = make_mount(host_quota=quota)
+    assert table.nbytes > 10 * quota
     path = save(mount / "in", table, form, compression=codec)
     source, options = ("-", {"input": path.read_bytes()}) if piped else (path, {})
     cli("agg", source, *QUERY, "-o", mount / "out", text=False, **options)
