@@ -280,6 +280,7 @@ int chunk_mark_dirty(struct chunk *chunk)
 void chunk_touch(struct chunk *chunk, bool by_scan)
 {
     chunk->touched_at = ++tiers_of(chunk->buffer)->ticks;
+    chunk->touched_at_step = (uint16_t)tiers_of(chunk->buffer)->scan_steps;
     chunk->stuck = false;
     chunk->scanned &= by_scan;
     if (chunk->probation && !by_scan) {

@@ -80,13 +80,12 @@ static void consider_queue(struct choice *choice, struct link *queue, int64_t pr
     }
 }
 
-/* Lowest priority, then coldest. What scans have passed goes first, past a quarter of the room. */
-static struct choice choose(struct account *scope, bool only_dirty)
+/* Lowest priority, then with `passed_first` what scans have passed, then coldest. */
+static struct choice search(struct account *scope, bool only_dirty, bool passed_first)
 {
     struct choice choice = {0};
     struct account *account;
     struct rank *rank;
-    bool scanning = (uint64_t)scope->totals.probation > ledger_usable(scope) / 4;
     list_for_each (account, &scope->tiers->accounts, link) {
         if (!account_contains(scope, account))
             continue;
@@ -97,12 +96,30 @@ static struct choice choose(struct account *scope, bool only_dirty)
             for (int i = only_dirty ? QUEUE_DIRTY : 0; i < QUEUE_COUNT; i++) {
                 if (i != QUEUE_DIRTY || !error)
                     consider_queue(&choice, &rank->queues[i], rank->priority,
-                                   i == QUEUE_PROBATION && scanning);
+                                   i == QUEUE_PROBATION && passed_first);
                 else if (!list_empty(&rank->queues[i]))
                     choice.error = error;
             }
         }
     }
+    return choice;
+}
+
+/* A merge leaves a chunk unread or half read while it reads its other inputs, and comes back. */
+static bool awaits_its_scan(const struct chunk *chunk, const struct account *scope)
+{
+    uint16_t steps_since = (uint16_t)(scope->tiers->scan_steps - chunk->touched_at_step);
+    return chunk->scanned && !chunk->probation &&
+           steps_since < min_u64(2 * ledger_usable(scope) / CHUNK_BYTES, INT16_MAX);
+}
+
+/* What scans have passed goes first once it fills a quarter of the room, or to keep their next. */
+static struct choice choose(struct account *scope, bool only_dirty)
+{
+    uint64_t passed = (uint64_t)scope->totals.probation;
+    struct choice choice = search(scope, only_dirty, passed > ledger_usable(scope) / 4);
+    if (passed && choice.chunk && awaits_its_scan(choice.chunk, scope))
+        choice = search(scope, only_dirty, true);
     return choice;
 }
 

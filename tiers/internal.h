@@ -73,6 +73,7 @@ struct chunk {
     uint32_t pins, write_pins;
     uint16_t holds; /* copies in progress: it stays resident */
     uint16_t lost_frames;
+    uint16_t touched_at_step; /* the low bits of tiers->scan_steps */
     uint8_t state;
     uint8_t misses;     /* reads that went around the host tier */
     bool backed : 1;    /* its pages are allocated, so it is safe to map */
@@ -210,9 +211,10 @@ struct tiers {
     struct link lingering, prefetches;
     unsigned prefetch_count;
     uint64_t cheap_view_bytes;
-    uint32_t scan_steps; /* how often any scan has entered a chunk */
-    uint64_t pressed_at; /* when somebody last waited for room */
-    uint64_t ticks;      /* orders touches and names tickets */
+    uint32_t scan_steps;     /* how often any scan has entered a chunk */
+    uint32_t scans_starting; /* how many of the latest steps in a row were a scan's first */
+    uint64_t pressed_at;     /* when somebody last waited for room */
+    uint64_t ticks;          /* orders touches and names tickets */
     unsigned cores, waiters, compressing, writing;
     bool can_view, stopping, starved, checkpointing, checkpoint_soon, has_doomed, salvaged;
     bool has_spill_errors, started;
@@ -251,7 +253,8 @@ int for_chunks_in_parallel(struct buffer *buffer, uint32_t first, uint32_t end, 
 struct account *ledger_new_account(struct tiers *tiers, struct account *parent);
 void ledger_release_account(struct account *account);
 void ledger_add(struct account *account, const struct totals *change, int sign);
-uint64_t ledger_usable(const struct account *account); /* its host quota, less staging */
+uint64_t ledger_usable(const struct account *account);   /* its host quota, less staging */
+uint64_t ledger_unpinned(const struct account *account); /* and less pins */
 bool ledger_has_room(const struct account *account, uint64_t bytes);
 bool ledger_is_calm(const struct account *account,
                     uint64_t bytes); /* room that spilling did not make */

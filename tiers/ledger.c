@@ -53,10 +53,15 @@ uint64_t ledger_usable(const struct account *account)
     return account->limit - min_u64(staging, account->limit);
 }
 
-uint64_t ledger_margin(const struct account *account)
+uint64_t ledger_unpinned(const struct account *account)
 {
     uint64_t usable = ledger_usable(account);
-    uint64_t unpinned = usable - min_u64(usable, (uint64_t)account->totals.pinned);
+    return usable - min_u64(usable, (uint64_t)account->totals.pinned);
+}
+
+uint64_t ledger_margin(const struct account *account)
+{
+    uint64_t unpinned = ledger_unpinned(account);
     /* With only a few chunks to move, spilling early would take the one that is being written. */
     if (unpinned < 4 * CHUNK_BYTES)
         return 0;

@@ -182,14 +182,24 @@ static int read_piece(struct buffer *buffer, struct piece *piece, struct wait *w
     }
 }
 
+/* When a scan enters a chunk. The count fades slowly, as a merge reads each input in bursts. */
+static void count_rivals(struct tiers *tiers, struct read_cursor *cursor)
+{
+    uint32_t step = ++tiers->scan_steps;
+    uint32_t seen = cursor->last_step ? step - cursor->last_step - 1 : tiers->scans_starting;
+    tiers->scans_starting = cursor->last_step ? 0 : tiers->scans_starting + 1;
+    cursor->rivals = (uint32_t)max_u64(seen, cursor->rivals * UINT64_C(3) / 4);
+    cursor->last_step = step;
+}
+
 /* How many chunks to load ahead of a scan whose last read was of `length`. */
 static uint64_t window_for(const struct read_cursor *cursor, size_t length, uint64_t room)
 {
     /* Many readers in a small tier would evict each other's read-ahead before using it. */
     uint64_t share = room / 4 * 3 / CHUNK_BYTES / (cursor->rivals + UINT64_C(1));
-    if (!share || cursor->run < LEND_BYTES || cursor->next <= cursor->crowded_until)
+    if (share < 2 || cursor->run < LEND_BYTES || cursor->next <= cursor->crowded_until)
         return 0;
-    if (share > 1 && (length >= FRAME_BYTES / 4 || room >= 128 * CHUNK_BYTES))
+    if (length >= FRAME_BYTES / 4 || room >= 128 * CHUNK_BYTES)
         return min_u64(min_u64(cursor->run / CHUNK_BYTES + 1, room / 5 / CHUNK_BYTES),
                        min_u64(share - 1, MAX_READ_AHEAD));
     /* The next chunk alone, and at the last moment, so that few readers hold two. */
@@ -200,12 +210,9 @@ static void read_ahead(struct buffer *buffer, struct read_cursor *cursor, size_t
 {
     uint64_t room = UINT64_MAX;
     for (struct account *account = buffer->account; account; account = account->parent)
-        room = min_u64(room, ledger_usable(account));
-    if (chunks_covering(cursor->next) != chunks_covering(cursor->next - length)) {
-        uint32_t step = ++buffer->tiers->scan_steps;
-        cursor->rivals = cursor->last_step ? step - cursor->last_step - 1 : 0;
-        cursor->last_step = step;
-    }
+        room = min_u64(room, ledger_unpinned(account));
+    if (chunks_covering(cursor->next) != chunks_covering(cursor->next - length))
+        count_rivals(buffer->tiers, cursor);
     uint64_t window = window_for(cursor, length, room);
     uint32_t first = (uint32_t)max_u64(chunks_covering(cursor->next), cursor->prefetched);
     uint32_t end =

@@ -1,5 +1,6 @@
 """Reads of spilled data while the host tier has no room to spare."""
 
+import contextlib
 import os
 import random
 
@@ -57,3 +58,19 @@ def test_a_scan_in_small_reads_gets_its_next_chunk_just_in_time(mount):
         for _ in range(CHUNK // 5 // (8 * KIB)):
             os.read(fd, 8 * KIB)
         eventually(lambda: get_count(fd, "host_bytes") == 2 * CHUNK, "the next chunk")
+
+
+@pytest.mark.parametrize("inputs", [5, 6])
+def test_a_merge_unspills_each_chunk_once(mount, inputs):
+    data = noise(8 * CHUNK)
+    paths = [mount / str(number) for number in range(inputs)]
+    for path in paths:
+        put(path, data, tier="disk")
+    with contextlib.ExitStack() as stack:
+        files = [stack.enter_context(opened(path)) for path in paths]
+        burst, block = CHUNK - 128 * KIB, 64 * KIB
+        for start in range(0, len(data), burst):
+            for fd in files:
+                for at in range(start, min(start + burst, len(data)), block):
+                    assert_same(os.read(fd, block), data[at : at + block])
+    assert mount.status()["moved"]["disk_to_host"] == pytest.approx(inputs * len(data), rel=0.1)
