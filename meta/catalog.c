@@ -124,14 +124,13 @@ static bool header_is_plausible(const char *path)
 static int open_durable(struct catalog *catalog, bool copy, bool salvage)
 {
     const char *path = catalog->durable_path;
-    int error = header_is_plausible(path) ? open_env(path, 0, file_size(path) + FIRST_LIVE_SIZE,
-                                                     &catalog->durable, &catalog->table)
-                                          : -EUCLEAN;
-    if (error == -ENOMEM && salvage)
-        error = -EUCLEAN;
+    int error = !header_is_plausible(path) ? -EUCLEAN : salvage ? 0 : structure_check(path);
     if (!error)
-        return catalog_read_durable(catalog, copy, salvage);
-    return error == -EUCLEAN && salvage ? 0 : error;
+        error = open_env(path, 0, file_size(path) + FIRST_LIVE_SIZE, &catalog->durable,
+                         &catalog->table);
+    if (salvage && (error == -EUCLEAN || error == -ENOMEM))
+        error = 0;
+    return error ? error : catalog_read_durable(catalog, copy, salvage);
 }
 
 size_t env_last_commit(MDB_env *env)

@@ -85,6 +85,8 @@ static inline bool key_has_prefix(const MDB_val *key, const void *prefix, size_t
     return key->mv_size >= size && memcmp(key->mv_data, prefix, size) == 0;
 }
 
+typedef int record_visitor(void *context, const MDB_val *key, const MDB_val *value);
+
 /* encoding.c */
 void key_for_entry(struct key *key, uint64_t parent, const char *name);
 void key_for_backlink(struct key *key, uint64_t inode, uint64_t parent, const char *name);
@@ -114,6 +116,12 @@ void changes_note(struct changes *changes, const MDB_val *key);
 /* The distinct keys in order, pointing into the log. The caller frees the array. */
 MDB_val *changes_sorted(const struct changes *changes, size_t *count);
 
+/* structure.c */
+int structure_check(const char *path); /* -EUCLEAN if a commit would not be safe */
+/* Visits the intact records, in no order, without following the tree. -EUCLEAN if it cannot. */
+int structure_sweep(const char *path, record_visitor *visit, void *context);
+
 /* load.c */
-/* Verifies the durable catalog and, with `copy`, fills the live one from it. */
+/* Verifies the durable catalog and, with `copy`, fills the live one from it. A salvage needs no
+ * open `durable`. */
 int catalog_read_durable(struct catalog *catalog, bool copy, bool salvage);

@@ -35,10 +35,11 @@ struct reading {
     MDB_txn *source, *target;
     MDB_cursor *cursor;
     MDB_val key, value;
+    struct key sought;
     struct seal found, sealed;
     uint64_t inode;    /* of the last intact record */
     size_t steps_left; /* damaged links can form a cycle */
-    bool damaged;
+    bool damaged, swept;
 };
 
 /* 0 for an intact record, EBADMSG for a damaged one, MDB_NOTFOUND at the end, else an error. */
@@ -81,8 +82,12 @@ static int keep(struct reading *reading, bool in_order)
 /* Returns 1 if it reached the end, 0 if damage stopped it, or an error. */
 static int walk(struct reading *reading, MDB_cursor_op start, MDB_cursor_op onward, bool salvage)
 {
-    int error =
-        catalog_error(mdb_cursor_open(reading->source, reading->catalog->table, &reading->cursor));
+    /* LMDB refuses a transaction once it has met a bad page. */
+    mdb_txn_reset(reading->source);
+    int error = catalog_error(mdb_txn_renew(reading->source));
+    if (!error)
+        error = catalog_error(
+            mdb_cursor_open(reading->source, reading->catalog->table, &reading->cursor));
     if (error)
         return error;
     int result = step(reading, start);
@@ -103,15 +108,40 @@ static int salvage_the_rest(struct reading *reading, size_t steps)
     int result = walk(reading, MDB_LAST, MDB_PREV, true);
     uint64_t to = reading->inode > from ? reading->inode : from + MAX_SALVAGE_SEEKS;
     for (size_t seeks = 0; result == 0 && ++from <= to && seeks < MAX_SALVAGE_SEEKS; seeks++) {
-        struct key key;
-        key_start(&key, from, 0);
-        reading->key = key_value(&key);
+        key_start(&reading->sought, from, 0);
+        reading->key = key_value(&reading->sought);
         reading->inode = from;
         reading->steps_left = steps;
         result = walk(reading, MDB_SET_RANGE, MDB_NEXT, true);
         from = reading->inode > from ? reading->inode : from;
     }
     return result;
+}
+
+static bool is_whole(const struct reading *reading)
+{
+    return !reading->damaged && reading->found.records &&
+           memcmp(&reading->found, &reading->sealed, sizeof reading->found) == 0;
+}
+
+/* A damaged link may have led the walk to a free page, so what it found is dropped first. */
+static int keep_swept(void *context, const MDB_val *key, const MDB_val *value)
+{
+    struct reading *reading = context;
+    int error =
+        reading->swept ? 0 : catalog_error(mdb_drop(reading->target, reading->catalog->table, 0));
+    reading->swept = true;
+    reading->key = *key;
+    reading->value = *value;
+    return error ? error : keep(reading, false);
+}
+
+static int salvage_more(struct reading *reading, bool reached_the_end, size_t steps)
+{
+    int result = structure_sweep(reading->catalog->durable_path, keep_swept, reading);
+    if (result != -EUCLEAN)
+        return result;
+    return reached_the_end ? 0 : salvage_the_rest(reading, steps);
 }
 
 static int read_records(struct reading *reading, bool salvage)
@@ -124,15 +154,13 @@ static int read_records(struct reading *reading, bool salvage)
     mdb_env_set_assert(reading->catalog->durable, on_assertion);
     reading->steps_left = steps;
     int result = walk(reading, MDB_FIRST, MDB_NEXT, salvage);
-    if (result == 0 && salvage)
-        result = salvage_the_rest(reading, steps);
+    if (result >= 0 && salvage && !is_whole(reading))
+        result = salvage_more(reading, result, steps);
     for (size_t i = 0; i < FAULT_SIGNAL_COUNT; i++)
         sigaction(fault_signals[i], &before[i], NULL);
     if (result < 0 || salvage)
         return result < 0 ? result : 0;
-    bool whole = !reading->damaged && reading->found.records &&
-                 memcmp(&reading->found, &reading->sealed, sizeof reading->found) == 0;
-    return whole ? 0 : -EUCLEAN;
+    return is_whole(reading) ? 0 : -EUCLEAN;
 }
 
 int catalog_read_durable(struct catalog *catalog, bool copy, bool salvage)
@@ -142,7 +170,7 @@ int catalog_read_durable(struct catalog *catalog, bool copy, bool salvage)
         struct reading reading = {.catalog = catalog};
         if (error)
             error = catalog_grow(catalog, catalog->live_size * 2);
-        if (!error)
+        if (!error && catalog->durable)
             error =
                 catalog_error(mdb_txn_begin(catalog->durable, NULL, MDB_RDONLY, &reading.source));
         if (error)
@@ -150,7 +178,8 @@ int catalog_read_durable(struct catalog *catalog, bool copy, bool salvage)
         if (copy)
             error = catalog_error(mdb_txn_begin(catalog->live, NULL, 0, &reading.target));
         if (!error)
-            error = read_records(&reading, salvage);
+            error = catalog->durable ? read_records(&reading, salvage)
+                                     : salvage_more(&reading, true, 0);
         if (reading.target && error)
             mdb_txn_abort(reading.target);
         else if (reading.target)

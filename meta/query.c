@@ -3,8 +3,6 @@
 
 #include <errno.h>
 
-typedef int record_visitor(void *context, const MDB_val *key, const MDB_val *value);
-
 static int begin_reading(struct catalog *catalog)
 {
     pthread_mutex_lock(&catalog->lock);

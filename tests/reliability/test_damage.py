@@ -1,6 +1,7 @@
 """Damage on disk is an error that names the file, and `check --repair` keeps the rest."""
 
 import errno
+import json
 import os
 import random
 import shutil
@@ -18,7 +19,7 @@ from tests.support import (
     raises_errno,
     set_attr,
 )
-from tests.support.files import assert_empty, assert_holds, assert_same, opened, put, spill
+from tests.support.files import assert_empty, assert_holds, assert_same, opened, put, spill, sync
 from tests.support.trees import describe, populate
 
 VICTIM = noise(5 * MIB, 7)
@@ -182,3 +183,53 @@ def test_a_flipped_catalog_bit_is_found_or_harmless_and_repair_keeps_other_files
         assert kept >= (len(files) if status == 0 else len(files) // 2)
         mount.umount()
     assert found > 0
+
+
+@pytest.mark.parametrize(
+    ("offset", "bit"),
+    [
+        (0, 1),
+        (10, 0),
+        (10, 2),
+        (10, 4),
+        (12, 2),
+        (14, 6),
+        (16, 5),
+        (41, 1),
+        (136, 3),
+        (141, 3),
+        (4040, 7),
+        (4088, 1),
+    ],
+)
+def test_damage_outside_the_catalogs_records_is_repaired_before_it_spreads(mount, cli, offset, bit):
+    """In each LMDB page: its header, the file's header or first slots, and keys or free pages."""
+    for number in range(60):
+        put(mount / str(number), noise(3000, number))
+    mount.umount()
+    pristine = shutil.copytree(mount.state, mount.scratch / "pristine")
+    for page in range(0, (pristine / "catalog/data.mdb").stat().st_size, 4 * KIB):
+        shutil.rmtree(mount.state)
+        shutil.copytree(pristine, mount.state)
+        flip(mount.state / "catalog/data.mdb", page + offset, bit)
+        cli("check", "--repair", mount.state)
+        report = json.loads(cli("check", "--json", mount.state).stdout)
+        # Only a page's count of records, at offset 12, stands for more than one of them.
+        assert report["files"] - len(report["lost"]) >= (30 if offset == 12 else 59), page
+
+
+def test_a_catalog_that_has_seen_every_kind_of_change_is_sound(mount, cli):
+    rng, paths = random.Random(1), []
+    for turn in range(8):
+        for number in range(1500 if turn % 3 == 0 else 100):
+            paths.append(mount / f"{turn}-{number}".ljust(rng.choice([1, 255]), "x"))
+            paths[-1].touch()
+        for path in rng.sample(paths, 100):
+            os.setxattr(path, "user.note", bytes(rng.choice([0, 1001, 2030, 5000, 60_000])))
+        sync(mount)
+        rng.shuffle(paths)
+        for _ in range(len(paths) * 2 // 3):
+            paths.pop().unlink()
+        mount.umount()
+        cli("check", mount.state)
+        mount.start()
