@@ -74,7 +74,7 @@ static int spill_down_to(struct account *account, uint64_t quota, struct wait *w
     uint64_t pinned = (uint64_t)account->totals.pinned;
     if (pinned && pinned + staging + CHUNK_BYTES > quota)
         return -EBUSY;
-    int error = account->parent ? 0 : staging_resize(tiers, quota);
+    int error = account->parent ? 0 : staging_resize(tiers, quota, wait);
     account->limit = quota;
     while (!error && (uint64_t)account->totals.host > quota) {
         int64_t before = account->totals.host;
@@ -103,7 +103,7 @@ static int set_host_quota(struct account *account, uint64_t quota, struct wait *
     }
     record_quota(account, TIER_HOST, quota);
     if (is_root && growing)
-        staging_resize(tiers, quota);
+        staging_resize(tiers, quota, wait);
     else if (is_root)
         state_resize_host(&tiers->state, quota);
     return 0;

@@ -32,10 +32,25 @@ int engine_checkpoint(struct tiers *tiers, bool abandon_earlier_states)
     return error;
 }
 
-int tiers_checkpoint(struct tiers *tiers)
+int checkpoint_in_turn(struct tiers *tiers, struct wait *wait)
+{
+    wait_before_io(wait);
+    wait_progress(tiers, wait);
+    while (tiers->checkpointing) {
+        uint64_t done = tiers->counters.checkpoints;
+        int error = engine_wait(tiers, wait);
+        if (error)
+            return error;
+        if (tiers->counters.checkpoints != done)
+            wait_progress(tiers, wait);
+    }
+    return engine_checkpoint(tiers, false);
+}
+
+int tiers_checkpoint(struct tiers *tiers, struct wait *wait)
 {
     engine_lock(tiers);
-    int error = engine_checkpoint(tiers, false);
+    int error = checkpoint_in_turn(tiers, wait);
     engine_unlock(tiers);
     return error;
 }

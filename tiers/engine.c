@@ -125,7 +125,7 @@ static int open_stores(struct tiers *tiers, struct failure *failure)
     tiers->can_view = config->mode != TIERS_INSPECT && host_can_probe(tiers);
     error = engine_recover(tiers);
     if (!error)
-        error = staging_resize(tiers, config->host_quota);
+        error = staging_resize(tiers, config->host_quota, NULL);
     if (!error && config->device_store)
         error = device_tier_open(tiers);
     if (error)
@@ -269,7 +269,8 @@ int tiers_close(struct tiers *tiers, bool save)
     if (tiers->started)
         disk_reap(tiers);
     /* A mapping that outlives us could still be stored to, so its memory has to stay. */
-    bool keep = tiers->started ? !save || error : tiers->state.adopted;
+    bool keep =
+        tiers->started ? !save || error || tiers->root->totals.unsaved : tiers->state.adopted;
     struct view *view;
     views_probe(tiers, NULL);
     list_for_each (view, &tiers->lingering, link)

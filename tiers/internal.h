@@ -391,7 +391,8 @@ int evict_admit_dirty(struct account *account, uint64_t bytes, struct wait *wait
 void *evict_worker(void *tiers);
 
 /* staging.c */
-int staging_resize(struct tiers *tiers, uint64_t host_quota); /* drops the lock */
+int staging_resize(struct tiers *tiers, uint64_t host_quota,
+                   struct wait *wait); /* drops the lock */
 uint64_t staging_size_for(struct tiers *tiers, uint64_t host_quota);
 void staging_free(struct tiers *tiers);
 int lane_take(struct tiers *tiers, struct lane_pool *pool, struct wait *wait,
@@ -429,6 +430,7 @@ bool extent_is_doubtful(const struct extent *extent); /* a sync of it failed */
 
 /* checkpoint.c */
 int engine_checkpoint(struct tiers *tiers, bool abandon_earlier_states); /* drops the lock */
+int checkpoint_in_turn(struct tiers *tiers, struct wait *wait);          /* drops the lock */
 bool engine_reclaim_disk(struct tiers *tiers, unsigned attempt);         /* drops the lock */
 void checkpoint_soon(struct tiers *tiers);
 void *checkpoint_worker(void *tiers);

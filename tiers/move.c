@@ -35,21 +35,6 @@ static int save_all(struct buffer *buffer, struct wait *wait)
                  : for_chunks_in_parallel(buffer, 0, UINT32_MAX, true, sync_step, NULL, wait);
 }
 
-static int checkpoint_in_turn(struct tiers *tiers, struct wait *wait)
-{
-    wait_before_io(wait);
-    wait_progress(tiers, wait);
-    while (tiers->checkpointing) {
-        uint64_t done = tiers->counters.checkpoints;
-        int error = engine_wait(tiers, wait);
-        if (error)
-            return error;
-        if (tiers->counters.checkpoints != done)
-            wait_progress(tiers, wait);
-    }
-    return engine_checkpoint(tiers, false);
-}
-
 /* Another thread's checkpoint may be the one that syncs our extents, and fails to. */
 static int checkpoint_since(struct tiers *tiers, uint64_t errors_before, struct wait *wait)
 {

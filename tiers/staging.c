@@ -102,19 +102,22 @@ static bool is_idle(const struct tiers *tiers)
            tiers->load_lanes.idle_count == tiers->load_lanes.count;
 }
 
-int staging_resize(struct tiers *tiers, uint64_t host_quota)
+int staging_resize(struct tiers *tiers, uint64_t host_quota, struct wait *wait)
 {
     struct plan plan = make_plan(tiers, host_quota);
     if (plan_bytes(plan) == tiers->staging_bytes)
         return 0;
-    while (tiers->staging && !is_idle(tiers)) {
+    int error = 0;
+    while (!error && tiers->staging && !is_idle(tiers)) {
         tiers->staging->resizing = true;
-        engine_wait(tiers, NULL);
+        error = engine_wait(tiers, wait);
     }
     struct totals growth = {.host = (int64_t)plan_bytes(plan) - (int64_t)tiers->staging_bytes};
     if (tiers->staging)
         tiers->staging->resizing = false;
     engine_wake(tiers);
+    if (error)
+        return error;
     if (tiers->staging && growth.host > 0 && !ledger_has_room(tiers->root, (uint64_t)growth.host))
         return 0; /* the smaller staging still works */
     struct staging *staging = create(plan);

@@ -91,7 +91,7 @@ int tiers_close(struct tiers *tiers, bool save);
 
 struct catalog *tiers_catalog(struct tiers *tiers);
 /* Makes the catalog, and every buffer that is wholly on disk, durable. */
-int tiers_checkpoint(struct tiers *tiers);
+int tiers_checkpoint(struct tiers *tiers, struct wait *wait);
 int tiers_sync_all(struct tiers *tiers, struct wait *wait);
 void tiers_wake_waiters(struct tiers *tiers);
 /* `notify` runs under the engine's lock whenever pins go or quotas change: signal and return. */

@@ -106,7 +106,7 @@ static int check(const char *state_dir, struct report *report)
     report->salvaged = stats.salvaged;
     int error = verify_files(fs, report);
     if (!error && report->repair)
-        error = tiers_checkpoint(fs->tiers);
+        error = tiers_checkpoint(fs->tiers, NULL);
     int closed = fs_close(fs, report->repair && !stats.adopted);
     if (error || closed)
         return cli_fail("cannot check %s: %s", state_dir, strerror(-(error ? error : closed)));

@@ -60,12 +60,10 @@ static void on_releasedir(fuse_req_t request, fuse_ino_t inode, struct fuse_file
 static void on_fsyncdir(fuse_req_t request, fuse_ino_t inode, int data_only,
                         struct fuse_file_info *file)
 {
-    struct wait *wait = request_wait();
     (void)inode;
     (void)data_only;
     (void)file;
-    wait->before_blocking(wait);
-    fuse_reply_err(request, -tiers_checkpoint(fs_of(request)->tiers));
+    fuse_reply_err(request, -tiers_checkpoint(fs_of(request)->tiers, request_wait()));
 }
 
 void add_directory_operations(struct fuse_lowlevel_ops *operations)
