@@ -143,6 +143,12 @@ class Promises:
             assert (self.folder / name).stat().st_size == 0, f"{name} came from nowhere"
             self.files.append(File(inode, [None, name], [b""]))
 
+    def forget_history(self):
+        """After verify, if no power cut can undo what it found. Old states fill the memory."""
+        self.files = self.live()
+        for file in self.files:
+            del file.names[:-1], file.states[:-1]
+
     def _verify_data(self, file, power_lost):
         path = self.path(file)
         try:

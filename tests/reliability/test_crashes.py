@@ -14,9 +14,10 @@ import pytest
 import spillfs
 from tests.reliability import script
 from tests.reliability.promises import Promises, spliced
-from tests.support import CHUNK, MIB, SOAK, compressible, noise
+from tests.support import CHUNK, MIB, SOAK, compressible, noise, set_attr
 from tests.support.faults import Action, Site
 from tests.support.files import (
+    Mapping,
     assert_empty,
     assert_holds,
     assert_ledger_covers_the_kernel,
@@ -149,16 +150,33 @@ def work_at_random(promises, rng, names, killed):
 
 
 @contextlib.contextmanager
-def live_view(promises, file, rng):
+def library_view(path):
+    def write(offset, piece):
+        memoryview(views[0])[offset : offset + len(piece)] = piece
+
+    with spillfs.acquire(write=[path], timeout=60) as views:
+        yield write
+
+
+@contextlib.contextmanager
+def passthrough_view(path):
+    set_attr(path, "access", "view")
+    with Mapping.of(path) as mapping:
+        set_attr(path, "access", "auto")
+        yield mapping.write
+
+
+@contextlib.contextmanager
+def live_view(promises, file, rng, open_view):
     """Stores through a view before and after whatever the block does."""
 
     def store():
         offset, piece = rng.randrange(len(file.data) - 100), rng.randbytes(100)
-        memoryview(views[0])[offset : offset + 100] = piece
+        write(offset, piece)
         file.states.append(spliced(file.data, offset, piece))
 
     await_unpinned(promises.path(file))
-    with spillfs.acquire(write=[promises.path(file)], timeout=60) as views:
+    with open_view(promises.path(file)) as write:
         store()
         yield
         store()
@@ -190,12 +208,13 @@ def test_crashes_under_load(make_faulty_mount, cli, power_lost, crashes):
     folders = [Promises(mount / name) for name in ("a", "b")]
     viewed = Promises(mount / "viewed")
     viewed_file = viewed.create("file", POOL[: CHUNK + 5000])
+    kinds = [library_view] + [passthrough_view] * mount.status()["passthrough"]
     names = map(str, itertools.count())
     remaining = crashes * (10 if SOAK else 1)
     while remaining > 0:
         with contextlib.ExitStack() as stack:
             if not power_lost and remaining % 3 == 0:
-                stack.enter_context(live_view(viewed, viewed_file, rng))
+                stack.enter_context(live_view(viewed, viewed_file, rng, rng.choice(kinds)))
             killed = threading.Event()
             with concurrent.futures.ThreadPoolExecutor() as pool:
                 workers = [
@@ -214,6 +233,7 @@ def test_crashes_under_load(make_faulty_mount, cli, power_lost, crashes):
             mount.start()
         for promises in *folders, viewed:
             promises.verify(power_lost)
+            promises.forget_history()
         mount.verify()
         assert_ledger_covers_the_kernel(mount)
     assert_no_leak_or_damage(mount, cli, *folders, viewed)
