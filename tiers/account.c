@@ -3,6 +3,7 @@
 #include "tiers/disk.h"
 
 #include <errno.h>
+#include <inttypes.h>
 
 struct account *tiers_root_account(struct tiers *tiers)
 {
@@ -64,7 +65,7 @@ static void record_quota(struct account *account, enum tier tier, uint64_t quota
     }
     evict_clear_errors(account->tiers);
     evict_consider(account);
-    engine_pins_changed(account->tiers);
+    engine_wake(account->tiers);
 }
 
 static int spill_down_to(struct account *account, uint64_t quota, struct wait *wait)
@@ -89,8 +90,15 @@ static int set_host_quota(struct account *account, uint64_t quota, struct wait *
 {
     struct tiers *tiers = account->tiers;
     bool is_root = !account->parent, growing = quota > account->host_quota;
-    if (quota < (is_root ? MIN_HOST_QUOTA : CHUNK_BYTES) || (is_root && quota > machine_memory()))
+    if (quota < (is_root ? MIN_HOST_QUOTA : CHUNK_BYTES))
         return -EINVAL;
+    if (is_root && quota > machine_memory()) {
+        log_message(LOG_WARNING,
+                    "cannot set a host quota of %" PRIu64
+                    " bytes: the memory that the daemon may use is %" PRIu64,
+                    quota, machine_memory());
+        return -EINVAL;
+    }
     if (account->limit != account->host_quota)
         return -EBUSY;
     int error = !growing  ? spill_down_to(account, quota, wait)
@@ -98,7 +106,7 @@ static int set_host_quota(struct account *account, uint64_t quota, struct wait *
                           : 0;
     if (error) {
         account->limit = account->host_quota;
-        engine_pins_changed(tiers);
+        engine_wake(tiers);
         return error;
     }
     record_quota(account, TIER_HOST, quota);
@@ -221,7 +229,7 @@ static int charge_host(struct account *account, uint64_t bytes, struct wait *wai
     if (error) {
         ledger_add(account, &(struct totals){.pinned = left, .promised = left}, -1);
         uncharge_host(account, (int64_t)bytes - left);
-        engine_pins_changed(account->tiers);
+        engine_wake(account->tiers);
     }
     evict_consider(account);
     return error;
@@ -246,6 +254,6 @@ void account_uncharge(struct account *account, enum tier tier, uint64_t bytes)
         uncharge_host(account, (int64_t)bytes);
     else if (tiers->device)
         device_uncharge(tiers, bytes);
-    engine_pins_changed(tiers);
+    engine_wake(tiers);
     engine_unlock(tiers);
 }

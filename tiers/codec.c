@@ -43,11 +43,6 @@ static size_t without_trailing_zeros(const unsigned char *bytes, size_t length)
     return length;
 }
 
-bool all_zeros(const void *bytes, size_t length)
-{
-    return without_trailing_zeros(bytes, length) == 0;
-}
-
 uint64_t frame_checksum(const void *bytes, size_t length)
 {
     return hash_bytes(bytes, without_trailing_zeros(bytes, length));

@@ -18,8 +18,6 @@ struct codec;
 struct codec *codec_new(void *scratch);
 void codec_free(struct codec *codec);
 
-bool all_zeros(const void *bytes, size_t length);
-
 /* XXH3 of the bytes less any trailing zeros, so that it does not depend on where a file ends. */
 uint64_t frame_checksum(const void *bytes, size_t length);
 

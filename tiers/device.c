@@ -367,7 +367,7 @@ int device_charge(struct tiers *tiers, uint64_t bytes, struct wait *wait)
     tier->promised -= bytes;
     if (error) {
         tier->usage.pinned -= bytes;
-        engine_pins_changed(tiers);
+        engine_wake(tiers);
         return error;
     }
     tier->usage.workspaces += bytes;
@@ -381,7 +381,7 @@ void device_uncharge(struct tiers *tiers, uint64_t bytes)
     usage->workspaces -= bytes;
     usage->used -= bytes;
     usage->pinned -= bytes;
-    engine_pins_changed(tiers);
+    engine_wake(tiers);
     engine_wake(tiers);
 }
 

@@ -133,7 +133,7 @@ void device_view_release(struct view *view)
     update_pinned(view->buffer->device);
     free(view->device);
     view->device = NULL;
-    engine_pins_changed(tiers);
+    engine_wake(tiers);
     engine_wake(tiers);
 }
 

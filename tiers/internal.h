@@ -220,8 +220,6 @@ struct tiers {
     bool has_spill_errors, started;
     pthread_t threads[64];
     unsigned thread_count;
-    void (*notify_pins)(void *context);
-    void *notify_context;
     struct tiers_counters counters;
 };
 
@@ -238,7 +236,6 @@ void engine_log(struct buffer *buffer, const char *what, int error);
 
 /* wait.c */
 void engine_wake(struct tiers *tiers);
-void engine_pins_changed(struct tiers *tiers);
 /* Sleeps until something changes. Drops the lock. A NULL `wait` never gives up. */
 int engine_wait(struct tiers *tiers, struct wait *wait);
 /* The stall is over: records it and restarts the --wait allowance. */

@@ -203,7 +203,7 @@ static int move_to_host(struct buffer *buffer, struct wait *wait)
         buffer->chunks[i]->moving_in = false;
     }
     chunks_forget_holes(buffer, 0, UINT32_MAX);
-    engine_pins_changed(buffer->tiers);
+    engine_wake(buffer->tiers);
     return error;
 }
 

@@ -94,8 +94,6 @@ struct catalog *tiers_catalog(struct tiers *tiers);
 int tiers_checkpoint(struct tiers *tiers, struct wait *wait);
 int tiers_sync_all(struct tiers *tiers, struct wait *wait);
 void tiers_wake_waiters(struct tiers *tiers);
-/* `notify` runs under the engine's lock whenever pins go or quotas change: signal and return. */
-void tiers_watch_pins(struct tiers *tiers, void (*notify)(void *context), void *context);
 /* Walks every chunk and extent. -EUCLEAN, with the first mismatch, if a running total is off. */
 int tiers_recount(struct tiers *tiers, struct failure *failure);
 

@@ -33,7 +33,7 @@ void view_unpin_chunks(struct buffer *buffer, uint32_t first, uint32_t end, bool
         chunk_unpin(chunk_find(buffer, index), writable);
     chunks_forget_holes(buffer, first, end);
     evict_consider(buffer->account);
-    engine_pins_changed(buffer->tiers);
+    engine_wake(buffer->tiers);
 }
 
 int view_pin_chunks(struct buffer *buffer, uint32_t first, uint32_t end, bool writable)
@@ -108,7 +108,7 @@ void view_free(struct view *view)
     free(view);
     buffer->views--;
     host_drop_if_unused(buffer);
-    engine_pins_changed(buffer->tiers);
+    engine_wake(buffer->tiers);
     buffer_unreference(buffer);
 }
 

@@ -31,21 +31,6 @@ void tiers_wake_waiters(struct tiers *tiers)
     engine_unlock(tiers);
 }
 
-void engine_pins_changed(struct tiers *tiers)
-{
-    engine_wake(tiers);
-    if (tiers->notify_pins)
-        tiers->notify_pins(tiers->notify_context);
-}
-
-void tiers_watch_pins(struct tiers *tiers, void (*notify)(void *context), void *context)
-{
-    engine_lock(tiers);
-    tiers->notify_pins = notify;
-    tiers->notify_context = context;
-    engine_unlock(tiers);
-}
-
 static bool is_cancelled(const struct wait *wait)
 {
     for (; wait; wait = wait->parent)

@@ -19,7 +19,7 @@ void whole_view_unpin(struct buffer *buffer, uint32_t first)
     }
     chunks_forget_holes(buffer, first, UINT32_MAX);
     evict_consider(buffer->account);
-    engine_pins_changed(buffer->tiers);
+    engine_wake(buffer->tiers);
 }
 
 /* Makes the view's pins cover [first, end), each chunk once. */

@@ -5,6 +5,7 @@
 #include "fs/client/paths.h"
 #include "fs/client/plain.h"
 #include "fs/client/view.h"
+#include "tiers/clock.h"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -12,13 +13,11 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
-#include <time.h>
 #include <unistd.h>
 
 /* The daemon cannot see that another of the env's threads is about to release something. */
 #define SIBLING_GRACE_NS UINT64_C(50000000)
 #define SHORTEST_SPAN_NS UINT64_C(200000)
-#define NANOSECONDS UINT64_C(1000000000)
 
 struct env {
     struct op_env ops;
@@ -47,13 +46,6 @@ struct held_view {
     struct plain_view *plain;
     enum op_tier tier;
 };
-
-static uint64_t now(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (uint64_t)time.tv_sec * NANOSECONDS + (uint64_t)time.tv_nsec;
-}
 
 static void close_either(struct op_buffer buffer)
 {
@@ -143,7 +135,7 @@ static struct attempt begin_attempt(struct env *env, enum op_tier tier)
         env->first_thread = pthread_self();
     env->used = true;
     env->threaded |= !pthread_equal(env->first_thread, pthread_self());
-    struct attempt attempt = {.tier = tier, .started = now(), .releases = env->releases};
+    struct attempt attempt = {.tier = tier, .started = clock_now(), .releases = env->releases};
     pthread_mutex_unlock(&env->lock);
     return attempt;
 }
@@ -152,11 +144,10 @@ static bool should_try_again(struct env *env, struct attempt *attempt, int error
 {
     if (error != OP_RETRY)
         return false;
-    uint64_t deadline = now() + SIBLING_GRACE_NS;
-    struct timespec until = {(time_t)(deadline / NANOSECONDS), (long)(deadline % NANOSECONDS)};
+    uint64_t deadline = clock_now() + SIBLING_GRACE_NS;
     pthread_mutex_lock(&env->lock);
     while (env->threaded && env->releases == attempt->releases &&
-           pthread_cond_clockwait(&env->released, &env->lock, CLOCK_MONOTONIC, &until) == 0)
+           cond_wait_until(&env->released, &env->lock, deadline) == 0)
         ;
     bool again = env->releases != attempt->releases;
     attempt->releases = env->releases;
@@ -168,7 +159,7 @@ static int end_attempt(struct env *env, const struct attempt *attempt, int error
 {
     struct env_counters *counters = &env->counters;
     enum op_tier tier = attempt->tier;
-    uint64_t ended = now();
+    uint64_t ended = clock_now();
     pthread_mutex_lock(&env->lock);
     counters->wait_nanoseconds += ended - attempt->started;
     counters->retries += error == OP_RETRY;

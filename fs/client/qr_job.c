@@ -4,13 +4,13 @@
 #include "fs/common/units.h"
 #include "gpu/device/gpu.h"
 #include "gpu/ops/machine.h"
+#include "tiers/clock.h"
 
 #include <spillfs.h>
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
-#include <time.h>
 
 /* Starting CUDA and its libraries takes as long as a few cores take for this much. */
 #define FLOPS_WORTH_A_GPU 1e11
@@ -37,13 +37,6 @@ static struct number exact_size(uint64_t bytes)
     snprintf(out.text, sizeof out.text, "%" PRIu64 "%c", bytes >> (whole_mib ? 20 : 10),
              whole_mib ? 'M' : 'K');
     return out;
-}
-
-static double seconds_now(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
 }
 
 int qr_job_result(const struct qr_job *job, int err)
@@ -233,7 +226,7 @@ static int attempt(struct qr_job *job, const struct qr_operation *operation, voi
                    const struct qr_setup *setup)
 {
     struct spillfs_qr_report *report = &job->report;
-    double start = seconds_now();
+    uint64_t start = clock_now();
     int err = qr_job_result(job, qr_open(setup, &job->outcome, &job->engine));
     if ((report->memory_needed = job->outcome.memory_needed))
         return refuse_memory(job, setup);
@@ -241,7 +234,7 @@ static int attempt(struct qr_job *job, const struct qr_operation *operation, voi
         return err;
     report_plan(job, setup);
     err = qr_make_directory(job) ?: operation->compute(job, context);
-    report->seconds = seconds_now() - start;
+    report->seconds = (double)(clock_now() - start) / SECOND;
     report->gflops = err ? 0 : job->flops / report->seconds / 1e9;
     if (!err && job->problem.check)
         err = operation->check(job, context);

@@ -4,6 +4,7 @@
 #include "fs/client/paths.h"
 #include "fs/client/spin.h"
 #include "fs/client/view.h"
+#include "tiers/clock.h"
 
 #include <linux/magic.h>
 #include <poll.h>
@@ -14,7 +15,6 @@
 #include <sys/un.h>
 #include <sys/vfs.h>
 #include <sys/xattr.h>
-#include <time.h>
 #include <unistd.h>
 
 struct session {
@@ -348,9 +348,7 @@ static bool receive(struct session *session)
 
 static int64_t now_ms(void)
 {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+    return (int64_t)(clock_now() / MILLISECOND);
 }
 
 /* Returns whether there was a message. */

@@ -1,21 +1,15 @@
 #include "fs/client/spin.h"
 
+#include "tiers/clock.h"
+
 #include <poll.h>
 #include <sched.h>
 #include <stdint.h>
-#include <time.h>
 
 #define SPIN_NANOSECONDS 60000
 #define TIME_SLICE_NANOSECONDS 500000
 #define MISSES_FORGIVEN 2
 #define MOST_MISSES 11
-
-static int64_t nanoseconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
-}
 
 bool spin_until_readable(struct spinner *spinner, int socket)
 {
@@ -24,13 +18,13 @@ bool spin_until_readable(struct spinner *spinner, int socket)
         return false;
     }
     struct pollfd watched = {socket, POLLIN, 0};
-    int64_t until = nanoseconds() + SPIN_NANOSECONDS;
+    uint64_t until = clock_now() + SPIN_NANOSECONDS;
     bool readable;
-    while (!(readable = poll(&watched, 1, 0) > 0) && nanoseconds() < until)
+    while (!(readable = poll(&watched, 1, 0) > 0) && clock_now() < until)
         sched_yield();
     /* On busy cores a yield gives away a whole time slice, where a sleeper would have been woken.
      */
-    int64_t overrun = nanoseconds() - until;
+    int64_t overrun = (int64_t)(clock_now() - until);
     bool hit = readable && overrun < 0;
     if (hit)
         spinner->misses -= spinner->misses > 0;

@@ -1,8 +1,6 @@
 /* Messages, and users' text in JSON. */
 #pragma once
 
-#include "gpu/formats/text.h"
-
 #include <jansson.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -19,8 +17,6 @@ void lore_error_set(struct lore_error *error, const char *format, ...)
 
 /* One line on stderr, with control characters replaced. */
 void lore_warn(const char *format, ...) __attribute__((format(printf, 1, 2)));
-
-#define lore_format text_format
 
 /* Names and arguments need not be UTF-8, which JSON must be: those become {"hex": "..."}. */
 json_t *lore_text_to_json(const char *text);

@@ -9,6 +9,7 @@
 
 #include "fs/lore/files.h"
 #include "fs/lore/text.h"
+#include "gpu/formats/text.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -93,7 +94,7 @@ static char *original_path(struct fs *fs, struct task *task, uint64_t inode)
     }
     if (!origin)
         return path;
-    char *original = lore_format("%s%s%s", origin, *rest ? "/" : "", rest);
+    char *original = text_format("%s%s%s", origin, *rest ? "/" : "", rest);
     free(path);
     return original;
 }

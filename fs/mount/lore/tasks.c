@@ -342,14 +342,10 @@ static void *run_reaper(void *context)
     unsigned collectors = 0;
     pthread_mutex_lock(&lore->lock);
     while (!lore->stopping) {
-        struct timespec until;
-        clock_gettime(CLOCK_MONOTONIC, &until);
-        until.tv_sec += (until.tv_nsec + REAP_NANOSECONDS) / 1000000000;
-        until.tv_nsec = (until.tv_nsec + REAP_NANOSECONDS) % 1000000000;
         if (list_empty(&lore->tasks))
             pthread_cond_wait(&lore->wake, &lore->lock);
         else
-            pthread_cond_timedwait(&lore->wake, &lore->lock, &until);
+            cond_wait_until(&lore->wake, &lore->lock, clock_now() + REAP_NANOSECONDS);
 
         struct link over;
         struct task *task;
@@ -388,11 +384,7 @@ int lore_start(struct fs *fs, struct failure *failure)
     struct lore *lore = fs->lore = calloc(1, sizeof *lore);
     if (!lore)
         return fail(failure, -ENOMEM, "out of memory");
-    pthread_condattr_t attributes;
-    pthread_condattr_init(&attributes);
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(&lore->wake, &attributes);
-    pthread_condattr_destroy(&attributes);
+    pthread_cond_init(&lore->wake, NULL);
     pthread_mutex_init(&lore->lock, NULL);
     list_init(&lore->tasks);
     int err = pthread_create(&lore->reaper, NULL, run_reaper, fs);
