@@ -60,7 +60,7 @@ def compare(
                 return seconds
 
             peers = [Peer("disk, same memory", lambda: run(bench.scratch), at_least=0.9)]
-            bench.compare(name, title, lambda: run(mount), peers, runs=3, warm_up=False)
+            bench.compare(name, title, lambda: run(mount), peers, warm_up=False)
 
 
 def text_rows() -> bytes:

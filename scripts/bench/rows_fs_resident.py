@@ -65,7 +65,8 @@ def writes(bench: Bench) -> None:
                 Peer("mergerfs", partial(run, merged), at_least=target),
                 Peer(filesystem_of(bench.scratch), partial(run, bench.scratch)),
             ]
-            bench.compare(name, title, partial(run, mount), peers, amount=amount, unit=unit)
+            ours = partial(run, mount)
+            bench.compare(name, title, ours, peers, amount=amount, unit=unit, runs=11)
 
         for name, block, size, target in WRITES:
             title = f"Write {size // MIB} MiB in blocks of {block // KIB} KiB"

@@ -74,7 +74,7 @@ def round_trips(bench: Bench, row: str, what: str, pattern: bytes, mode: str, pe
             partial(through_mount, data, mount / "file"),
             partial(through_peer, data, bench.scratch / "file"),
         ]
-        ours, theirs = bench.alternate(sides, runs=3, warm_up=False)
+        ours, theirs = bench.alternate(sides, warm_up=False)
     shares = [sum(trip.stored for trip in trips) / len(trips) / SIZE for trips in (ours, theirs)]
     record = partial(bench.record, amount=SIZE / 1e9, unit="GB/s")
     record(

@@ -48,7 +48,7 @@ def shuffle(bench: Bench) -> None:
         sides = [stack.enter_context(application(folder / "local")) for folder in folders]
         for side in sides * JIT_ROUNDS:
             side()
-        disk, *mounts = bench.alternate(sides, warm_up=False)
+        disk, *mounts = bench.alternate(sides, runs=9, warm_up=False)
     for (name, setting, _, limit), seconds in zip(rows, mounts, strict=True):
         title = f"Spark shuffle of {SHUFFLE_BYTES // 10**6} MB, {setting}"
         bench.record(name, title, seconds, Peer("disk", at_most=limit), disk, note="local[2]")
