@@ -64,9 +64,11 @@ static int open_file(struct buffer *buffer)
     if (buffer->size && ftruncate(descriptor, (off_t)buffer->size) != 0) {
         int error = -errno;
         close(descriptor);
+        unlinkat(tiers_of(buffer)->state.data, name_of(buffer).text, 0);
         return error;
     }
     buffer->has_file = true;
+    buffer->missized = false;
     return descriptor;
 }
 
@@ -91,6 +93,13 @@ int host_open(struct buffer *buffer)
     }
     list_remove(&file->idle);
     file->users++;
+    /* Too long, it would show cut bytes again. Too short, a mapping of it would fault. */
+    if (buffer->missized && ftruncate(file->descriptor, (off_t)buffer->size) != 0) {
+        int error = -errno;
+        host_close(buffer);
+        return error;
+    }
+    buffer->missized = false;
     return file->descriptor;
 }
 
@@ -106,11 +115,15 @@ int host_set_size(struct buffer *buffer)
         return 0;
     off_t size = (off_t)buffer->size;
     int descriptor = host_open(buffer);
+    buffer->missized = descriptor < 0;
     if (descriptor < 0)
         return descriptor;
     engine_unlock(tiers_of(buffer));
     int error = ftruncate(descriptor, size) ? -errno : 0;
+    if (error) /* the ledger no longer counts what lies past the end */
+        host_punch(descriptor, chunks_covering((uint64_t)size), chunks_covering(MAX_BUFFER_BYTES));
     engine_lock(tiers_of(buffer));
+    buffer->missized = error != 0;
     host_close(buffer);
     return error;
 }

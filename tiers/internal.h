@@ -114,6 +114,7 @@ struct buffer {
     bool awaited : 1;      /* somebody sleeps until the claim ends */
     bool unowned : 1;      /* recovered, and not claimed yet */
     bool needs_record : 1; /* its content record is out of date */
+    bool missized : 1;     /* its host file has yet to take its size: host_open retries */
 };
 
 struct view {

@@ -7,10 +7,11 @@
 static int preserve_before_change(struct buffer *buffer, uint32_t first, uint32_t end,
                                   struct wait *wait)
 {
+    int error = buffer->missized ? host_set_size(buffer) : 0;
     struct content_record summary = buffer_content(buffer);
     /* A record that still says "shrinking" would make recovery ignore what is appended now. */
-    int error =
-        buffer->needs_record ? buffer_commit_content(buffer, &summary, &(struct batch){0}) : 0;
+    if (!error && buffer->needs_record)
+        error = buffer_commit_content(buffer, &summary, &(struct batch){0});
     if (!error && buffer->snapshots)
         error = snapshots_preserve(buffer, first, end, wait);
     return error;
@@ -187,8 +188,8 @@ static int cut(struct buffer *buffer, uint64_t size)
     if (!error && summary.flags & CONTENT_SHRINKING) {
         summary = buffer_content(buffer);
         error = buffer_commit_content(buffer, &summary, &batch);
-        buffer->needs_record = error != 0;
     }
+    buffer->needs_record = error != 0;
     return error;
 }
 
@@ -222,9 +223,23 @@ static int cut_from(struct buffer *buffer, uint64_t from, uint64_t to)
     return cut(buffer, from);
 }
 
+/* With the buffer frozen and, if it has one, its host file open. */
+static int grow(struct buffer *buffer, uint64_t size)
+{
+    struct content_record former = buffer_content(buffer), summary = former;
+    summary.size = size;
+    int error = buffer_commit_content(buffer, &summary, &(struct batch){0});
+    if (error || !(error = host_set_size(buffer)))
+        return error;
+    /* The host file may never take this size, and still has the old one. */
+    buffer->size = former.size;
+    buffer->missized = false;
+    buffer->needs_record = buffer_commit_content(buffer, &former, &(struct batch){0}) != 0;
+    return error;
+}
+
 int buffer_set_size(struct buffer *buffer, uint64_t size, struct wait *wait)
 {
-    struct batch batch = {0};
     if (size > MAX_BUFFER_BYTES)
         return -EFBIG;
     if (buffer->lost && size)
@@ -239,11 +254,7 @@ int buffer_set_size(struct buffer *buffer, uint64_t size, struct wait *wait)
         return error;
     /* Frozen, so that no read sees the new size before the host file has it. */
     if (!(error = has_file ? buffer_freeze(buffer, wait) : 0)) {
-        struct content_record summary = buffer_content(buffer);
-        summary.size = size;
-        error = buffer_commit_content(buffer, &summary, &batch);
-        if (!error)
-            error = host_set_size(buffer);
+        error = grow(buffer, size);
         buffer_thaw(buffer);
     }
     if (has_file)

@@ -186,7 +186,10 @@ static int share_frozen(struct buffer *buffer, uint32_t index, const struct chun
             buffer->size = former;
     }
     chunks_forget_holes(buffer, index, index + 1);
-    return error || buffer->size == former ? error : host_set_size(buffer);
+    /* The chunk is in place, even if the host file must take its size later. */
+    if (buffer->size != former)
+        host_set_size(buffer);
+    return error;
 }
 
 int chunk_share(struct buffer *buffer, uint32_t index, const struct chunk_content *content,

@@ -35,7 +35,8 @@ int file_truncate(fuse_req_t request, struct node *node, uint64_t size)
     struct caller caller = caller_of(request);
     struct wait *wait = request_wait();
     lore_note_access(fs, node, &caller, LORE_TRUNCATE, size == 0, wait);
-    if (buffer_size(node->buffer, NULL) > size + CHUNK_BYTES)
+    uint64_t former = buffer_size(node->buffer, NULL);
+    if (former > size + CHUNK_BYTES)
         wait->before_blocking(wait);
     handles_await_releases(fs, node, wait);
     int error = buffer_resize(node->buffer, size, wait);
@@ -48,6 +49,9 @@ int file_truncate(fuse_req_t request, struct node *node, uint64_t size)
             break;
         error = buffer_resize(node->buffer, size, wait);
     }
+    /* After an error the kernel keeps the old size. What follows a recorded cut is retried. */
+    if (size < former && buffer_size(node->buffer, NULL) == size)
+        error = 0;
     if (!error)
         node_note_write(fs, node, caller.uid);
     return error;
