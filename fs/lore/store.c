@@ -270,8 +270,14 @@ int lore_draft_publish(struct lore_draft *draft, char **path, struct lore_error 
             cannot_write(draft, err, error);
     }
     flock(draft->out, LOCK_UN);
-    if (!err && (fsync(parent) || fsync(draft->out)))
+    if (!err && (fsync(parent) || fsync(draft->out))) {
         err = cannot_write(draft, -errno, error);
+        /* The task is told that there is no dump, so it becomes a draft again. */
+        if (*draft->predecessor)
+            replace_predecessor(draft, parent, name);
+        else
+            renameat(parent, name, draft->out, draft->name);
+    }
     lore_close(parent);
     if (!err)
         *path = text_format("%s/%s/%s", draft->out_path, id, name);
