@@ -8,8 +8,9 @@ import pytest
 
 import spillfs
 from tests.library.actors import assert_nothing_held
+from tests.lore import dumps
 from tests.reliability import script
-from tests.reliability.promises import Promises
+from tests.reliability.promises import Promises, spliced
 from tests.support import CHUNK, MIB, eventually, noise, raises_errno, run, set_attr
 from tests.support.faults import Action, Site
 from tests.support.files import (
@@ -38,12 +39,19 @@ STRIDES = {
 }
 
 
+def assert_swept(last_call, lasting, errors):
+    assert last_call > 1, "the work never made this call"
+    # A single fault may be retried or worked around.
+    assert errors or not lasting, "no caller ever heard of a lasting fault"
+
+
 @pytest.mark.parametrize("lasting", [False, True], ids=["once", "lasting"])
 @pytest.mark.parametrize("site", FAILING_SITES, ids=lambda site: site.name.lower())
 def test_a_fault_is_an_error_and_old_data_stays_whole(make_faulty_mount, site, lasting):
     mount, faults = make_faulty_mount("--wait", "2s", host_quota="16M", start=False)
     faults.watch_writes()
     mount.start()
+    errors = 0
     for nth in script.steps(STRIDES.get(site, 1)):
         print(f"failing call {nth}")
         promises = Promises(mount / "work")
@@ -55,6 +63,7 @@ def test_a_fault_is_an_error_and_old_data_stays_whole(make_faulty_mount, site, l
                 assert faults.fired(site), error
                 # EEXIST is a create that failed, and then failed to take its name back.
                 assert error.errno in (errno.EIO, errno.ENOMEM, errno.EEXIST), error
+                errors += 1
         promises.verify()
         mount.verify()
         assert_ledger_covers_the_kernel(mount)
@@ -73,7 +82,33 @@ def test_a_fault_is_an_error_and_old_data_stays_whole(make_faulty_mount, site, l
         assert_empty(mount)
         if not faults.fired(site):
             break
-    assert nth > 1, "the work never made this call"
+    # On disk, fallocate only frees space, later and for no caller. assert_empty saw it freed.
+    assert_swept(nth, lasting and site != Site.DISK_FALLOCATE, errors)
+
+
+@pytest.mark.parametrize("ending", ["none", "kill"])
+@pytest.mark.parametrize("change", ["shrink", "grow", "share"])
+def test_a_host_file_that_failed_to_resize_takes_its_size_later(make_faulty_mount, change, ending):
+    mount, faults = make_faulty_mount()
+    spilled = put(mount / "spilled", noise(CHUNK, 1), tier="disk")
+    data = put(mount / "file", noise(5000))
+    with opened(mount / "spilled", os.O_RDONLY) as source, opened(mount / "file") as fd:
+        os.fstat(fd)  # the kernel now holds the old size
+        with faults.armed(Site.HOST_TRUNCATE, Action.FAIL):
+            if change == "share":
+                assert os.copy_file_range(source, fd, CHUNK, 0, CHUNK) == CHUNK
+            elif change == "shrink":
+                os.ftruncate(fd, 100)
+            with raises_errno(errno.EIO):
+                os.ftruncate(fd, 3 * CHUNK)
+        now = {"shrink": data[:100], "grow": data, "share": data.ljust(CHUNK, b"\0") + spilled}
+        assert os.fstat(fd).st_size == len(now[change])
+        set_attr(fd, "tier", "host")
+        os.pwrite(fd, b"more", 6000)
+    if ending == "kill":
+        mount.kill()
+        mount.start()
+    assert_holds(mount / "file", spliced(now[change], 6000, b"more"))
 
 
 @pytest.mark.parametrize("site", [Site.ALLOCATE, Site.COMMIT], ids=["allocate", "commit"])
@@ -82,6 +117,7 @@ def test_a_fault_while_mounting_loses_nothing(make_faulty_mount, site, ending):
     mount, faults = make_faulty_mount(host_quota="16M")
     promises = Promises(mount / "work")
     script.perform(promises, *script.prepare(promises))
+    refusals = 0
     for nth in script.steps(9 if site == Site.ALLOCATE else 1):
         print(f"failing call {nth}")
         promises.write(promises.live()[0], nth, b"unsynced")
@@ -89,11 +125,13 @@ def test_a_fault_while_mounting_loses_nothing(make_faulty_mount, site, ending):
         with faults.armed(site, Action.FAIL, nth=nth, lasting=False):
             if not mount.try_start():
                 assert mount.exit_status == 1, mount.log()
+                refusals += 1
         if mount.daemon is None:
             mount.start()
         promises.verify()
         if not faults.fired(site):
             break
+    assert refusals, "no fault ever stopped the mount"
 
 
 def share_and_charge(mount, data):
@@ -118,12 +156,20 @@ def share_and_charge(mount, data):
 @pytest.mark.parametrize("lasting", [False, True], ids=["once", "lasting"])
 @pytest.mark.parametrize(
     ("site", "stride"),
-    [(Site.ALLOCATE, 5), (Site.COMMIT, 3), (Site.HOST_FALLOCATE, 2), (Site.DISK_READ, 3)],
+    [
+        (Site.ALLOCATE, 5),
+        (Site.COMMIT, 3),
+        (Site.HOST_FALLOCATE, 2),
+        (Site.HOST_MAP, 2),
+        (Site.HOST_TRUNCATE, 1),
+        (Site.DISK_READ, 3),
+    ],
     ids=lambda value: getattr(value, "name", "").lower(),
 )
 def test_a_fault_in_a_view_or_a_quota_leaves_nothing_held(make_faulty_mount, site, stride, lasting):
     mount, faults = make_faulty_mount("--wait", "2s")
     data = noise(CHUNK + 5000)
+    errors = 0
     for nth in script.steps(stride):
         print(f"failing call {nth}")
         for name in "tree", "tenant":
@@ -135,6 +181,7 @@ def test_a_fault_in_a_view_or_a_quota_leaves_nothing_held(make_faulty_mount, sit
                 share_and_charge(mount, data)
             except (OSError, MemoryError) as error:
                 assert faults.fired(site), error
+                errors += 1
         assert_nothing_held(mount)
         mount.verify()
         for path in mount / "other", *mount.path.glob("**/file"):
@@ -143,24 +190,85 @@ def test_a_fault_in_a_view_or_a_quota_leaves_nothing_held(make_faulty_mount, sit
         assert_empty(mount)
         if not faults.fired(site):
             break
-    assert nth > 1, "the work never made this call"
+    assert_swept(nth, lasting, errors)
+
+
+DUMP_SITES = [site for site in FAILING_SITES if site != Site.DISK_FALLOCATE]
+DUMP_STRIDES = {Site.ALLOCATE: 23, Site.COMMIT: 9, Site.SYNC: 3, Site.HOST_WRITE: 2}
+# Copies both inputs and then changes them, so that their snapshots have bytes to preserve.
+TASK = """set -e
+cat spilled resident > out
+printf changed 1<> spilled
+printf changed 1<> resident"""
+
+
+def assert_dump_is_whole(dump, inputs, succeeded):
+    """A task that failed may have stopped before it opened an input."""
+    assert dumps.manifest(dump)["state"] == ("finished" if succeeded else "failed")
+    dumped = dumps.files(dump / "input-0")
+    for name in inputs if succeeded else dumped:
+        assert_same(dumped[name], inputs[name], name)
+    if succeeded:
+        dumps.assert_replays(dump)
+
+
+@pytest.mark.parametrize("lasting", [False, True], ids=["once", "lasting"])
+@pytest.mark.parametrize("site", DUMP_SITES, ids=lambda site: site.name.lower())
+def test_a_dump_is_whole_or_absent_and_says_so(make_faulty_mount, site, lasting):
+    mount, faults = make_faulty_mount("--wait", "2s")
+    inputs = {"spilled": noise(CHUNK + 5000), "resident": noise(200_000, 1)}
+    errors = 0
+    for nth in script.steps(DUMP_STRIDES.get(site, 1)):
+        print(f"failing call {nth}")
+        put(mount / "spilled", inputs["spilled"], tier="disk")
+        put(mount / "resident", inputs["resident"])
+        with faults.armed(site, Action.FAIL, nth=nth, lasting=lasting):
+            task = dumps.lore_run(mount, TASK, "--select", "7[3]", check=False)
+        print(task.stderr)
+        dumped = "dumped to" in task.stderr
+        assert dumps.place(mount).exists() == dumped
+        if dumped:
+            assert_dump_is_whole(dumps.place(mount), inputs, task.returncode == 0)
+        else:
+            assert "spillfs: " in task.stderr, "the dump was dropped in silence"
+        if task.returncode or not dumped:
+            assert faults.fired(site)
+            errors += 1
+        if task.returncode == 0:
+            assert_holds(mount / "out", b"".join(inputs.values()))
+        for name, data in inputs.items():
+            assert (mount / name).read_bytes()[:7] in (data[:7], b"changed")
+            assert_same((mount / name).read_bytes()[7:], data[7:], name)
+        if list(mount.path.glob("lore/.draft-*")):
+            assert lasting, "a draft was left that could have been removed"
+            dumps.dump_of(mount, "true")
+            assert not list(mount.path.glob("lore/.draft-*"))
+        dumps.await_no_tasks(mount)
+        mount.verify()
+        run("find", mount, "-mindepth", "1", "-delete")
+        assert_empty(mount)
+        if not faults.fired(site):
+            break
+    assert_swept(nth, lasting, errors)
 
 
 @pytest.mark.parametrize("lasting", [False, True], ids=["once", "lasting"])
 def test_syncs_work_again_after_a_failed_catalog_write(make_faulty_mount, lasting):
     mount, faults = make_faulty_mount()
     promises = Promises(mount / "work")
+    errors = 0
     for nth in script.steps(1):
         file = promises.create(str(nth), noise(5000, nth))
-        with (
-            faults.armed(Site.CATALOG_WRITE, Action.FAIL, nth=nth, lasting=lasting),
-            contextlib.suppress(OSError),
-        ):
-            promises.sync(file)
+        with faults.armed(Site.CATALOG_WRITE, Action.FAIL, nth=nth, lasting=lasting):
+            try:
+                promises.sync(file)
+            except OSError as error:
+                assert error.errno == errno.EIO, error
+                errors += 1
         promises.sync(file)
         if not faults.fired(Site.CATALOG_WRITE):
             break
-    assert nth > 1
+    assert_swept(nth, lasting, errors)
     mount.kill()
     mount.lose_ram()
     mount.start()

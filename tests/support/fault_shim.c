@@ -34,6 +34,8 @@ enum site {
     COMMIT,
     DURABLE_COMMIT,
     CATALOG_WRITE,
+    HOST_MAP,
+    HOST_TRUNCATE,
     SITE_COUNT,
     NO_SITE = SITE_COUNT,
 };
@@ -236,6 +238,23 @@ EXPORT int fallocate(int fd, int mode, off_t offset, off_t size)
     return REAL(fallocate)(fd, mode, offset, size);
 }
 
+EXPORT int ftruncate(int fd, off_t size)
+{
+    char path[PATH_MAX];
+    path_of(fd, path);
+    return strikes(site_of(path, NO_SITE, HOST_TRUNCATE)) ? -1 : REAL(ftruncate)(fd, size);
+}
+
+EXPORT void *mmap(void *address, size_t size, int protection, int flags, int fd, off_t offset)
+{
+    char path[PATH_MAX] = "";
+    if (fd >= 0)
+        path_of(fd, path);
+    if (strikes(site_of(path, NO_SITE, HOST_MAP)))
+        return MAP_FAILED;
+    return REAL(mmap)(address, size, protection, flags, fd, offset);
+}
+
 /* A sync covers the writes that ended before it began, and the names then in a folder. */
 static int sync_with(int (*real_sync)(int), int fd)
 {
@@ -283,4 +302,6 @@ EXPORT __typeof__(pwritev64) pwritev64 __attribute__((alias("pwritev")));
 EXPORT __typeof__(pread64) pread64 __attribute__((alias("pread")));
 EXPORT __typeof__(preadv64) preadv64 __attribute__((alias("preadv")));
 EXPORT __typeof__(fallocate64) fallocate64 __attribute__((alias("fallocate")));
+EXPORT __typeof__(ftruncate64) ftruncate64 __attribute__((alias("ftruncate")));
+EXPORT __typeof__(mmap64) mmap64 __attribute__((alias("mmap")));
 /* NOLINTEND(bugprone-macro-parentheses,readability-inconsistent-declaration-parameter-name) */

@@ -25,6 +25,8 @@ class Site(enum.IntEnum):
     COMMIT = 8
     DURABLE_COMMIT = 9
     CATALOG_WRITE = 10
+    HOST_MAP = 11
+    HOST_TRUNCATE = 12
 
 
 class Action(enum.IntEnum):
@@ -71,7 +73,7 @@ class Faults:
     def arm(self, site, action, *, nth=1, lasting=True, argument=0):
         """From the site's nth call on. `argument` is FAIL's errno or DELAY's milliseconds."""
         if action == Action.FAIL and not argument:
-            argument = errno.ENOMEM if site == Site.ALLOCATE else errno.EIO
+            argument = errno.ENOMEM if site in (Site.ALLOCATE, Site.HOST_MAP) else errno.EIO
         rule = self._control.rules[site]
         rule.action = Action.PASS
         rule.nth, rule.lasting, rule.argument = nth, lasting, argument
