@@ -1,11 +1,14 @@
 """Random operations, each done to a folder on the mount and to a plain one."""
 
+import collections
 import contextlib
 import errno
+import json
 import os
 import random
 
 import spillfs
+from tests.reliability.promises import is_mixture
 from tests.support import CHUNK, MIB, compressible, noise, run, set_attr, spillfs_cli
 from tests.support.files import (
     RENAME_EXCHANGE,
@@ -47,6 +50,17 @@ WEIGHTS = {
     "disturb": 2,
     "quota": 0.5,
 }
+# With the disk full, a mapping's store has no way to be refused, and a dump is given up.
+TIGHT_WEIGHTS = WEIGHTS | {"map": 0, "snapshot": 0, "disk_quota": 3}
+
+
+def disk_usage(mount, folder):
+    """The disk tier's quota, used and peak for the mount, or for a folder that has a quota."""
+    status = json.loads((mount / ".spillfs/status").read_bytes())
+    if folder == mount:
+        return status["tiers"]["disk"]
+    (tenant,) = [each for each in status["tenants"] if each["path"].strip("/") == folder.name]
+    return tenant["tiers"]["disk"]
 
 
 class Actor:
@@ -58,19 +72,21 @@ class Actor:
         self.rng = random.Random(seed)
         self.history = []
 
-    def act(self, count):
-        """Returns how many operations found no room."""
-        refused = 0
-        for name in self.rng.choices(list(WEIGHTS), list(WEIGHTS.values()), k=count):
+    def act(self, count, tight):
+        """Counts the refusals by errno. With `tight`, disk quotas change and fill."""
+        refused = collections.Counter()
+        weights = TIGHT_WEIGHTS if tight else WEIGHTS
+        allowed = [errno.ENOSPC, errno.EBUSY] + [errno.EDQUOT] * tight
+        for name in self.rng.choices(list(weights), list(weights.values()), k=count):
             real, model = self.pick()
             self.history.append(f"{name} {real.name}")
             try:
                 getattr(self, name)(real, model)
             except Exception as error:
                 # Views compete for the pin budget. A refusal must change nothing.
-                if getattr(error, "errno", None) not in (errno.ENOSPC, errno.EBUSY):
+                if getattr(error, "errno", None) not in allowed or name == "read":
                     raise AssertionError(f"actor {self.number}: {self.history[-12:]}") from error
-                refused += 1
+                refused[error.errno] += 1
         return refused
 
     def pick(self):
@@ -115,9 +131,18 @@ class Actor:
 
     def punch(self, real, model):
         offset, size = self.place(), self.place() or CHUNK
-        for path in real, model:
-            with opened(path) as fd:
+        before = model.read_bytes()
+        with opened(model) as fd:
+            punch(fd, offset, size)
+        try:
+            with opened(real) as fd:
                 punch(fd, offset, size)
+        except OSError:
+            # Zeroing the ends of the range takes room, so a refusal may come partway.
+            found = real.read_bytes()
+            assert is_mixture(found, before, model.read_bytes())
+            write_at(model, 0, found)
+            raise
 
     def allocate(self, real, model):
         size = self.place() or 1
@@ -222,3 +247,9 @@ class Actor:
     def quota(self, real, model):
         set_attr(self.mount, "host_quota", self.rng.choice(["16M", "20M", "24M"]))
         set_attr(self.folders[0], "host_quota", self.rng.choice(["12M", "16M"]))
+
+    def disk_quota(self, real, model):
+        """Sets one close to what is used. One that is below it is refused with EBUSY."""
+        folder = self.rng.choice([self.mount, self.folders[0], self.folders[0]])
+        slack = self.rng.choice([-MIB, 0, 100_000, MIB, 4 * MIB, 64 * MIB])
+        set_attr(folder, "disk_quota", max(MIB, disk_usage(self.mount, folder)["used"] + slack))

@@ -1,13 +1,15 @@
 """Several processes work at random on a tiny mount, which must match a plain folder."""
 
+import collections
 import concurrent.futures
+import errno
 import multiprocessing
 import os
 
 import pytest
 
-from tests.reliability.model import STRIPE, Actor
-from tests.support import SOAK, run
+from tests.reliability.model import STRIPE, Actor, disk_usage
+from tests.support import SOAK, run, set_attr
 from tests.support.files import (
     assert_empty,
     assert_holds,
@@ -22,8 +24,8 @@ SEEDS = (
 )
 
 
-def act(*arguments):
-    return Actor(*arguments).act(OPERATIONS)
+def act(tight, *arguments):
+    return Actor(*arguments).act(OPERATIONS, tight)
 
 
 def assert_trees_match(mount, plain):
@@ -46,24 +48,39 @@ def test_random_work_matches_a_plain_folder(make_mount, tmp_path, seed):
         put(root / "shared", bytes(ACTORS * STRIPE))
         for number in range(ACTORS):
             (root / str(number)).mkdir()
-    refused = 0
+    with_quotas = [mount.path, *(mount / str(number) for number in range(ACTORS))]
+    for folder in with_quotas:
+        set_attr(folder, "disk_quota", "4G")
+    refused = {tight: collections.Counter() for tight in (False, True)}
     with concurrent.futures.ProcessPoolExecutor(
         ACTORS, multiprocessing.get_context("fork")
     ) as pool:
         for turn in range(ROUNDS):
+            tight = turn % 3 == 1
             jobs = [
-                pool.submit(act, mount.path, tmp_path, number, f"{seed} {turn} {number}")
+                pool.submit(act, tight, mount.path, tmp_path, number, f"{seed} {turn} {number}")
                 for number in range(ACTORS)
             ]
-            refused += sum(job.result() for job in jobs)
+            for job in jobs:
+                refused[tight] += job.result()
+            for folder in with_quotas:
+                disk = disk_usage(mount.path, folder)
+                assert disk["peak"] <= disk["quota"], f"{folder} passed its disk quota"
             mount.verify()
             assert_ledger_covers_the_kernel(mount)
             if turn % 4 == 1:
                 mount.kill()
                 mount.start()
-            elif turn % 4 == 3:
-                mount.remount()
             assert_trees_match(mount.path, tmp_path)
-    assert refused < ROUNDS * ACTORS * OPERATIONS / 10
+            if tight:
+                for folder in with_quotas:
+                    set_attr(folder, "disk_quota", "4G")
+            if turn % 4 == 3:
+                mount.remount()
+                assert_trees_match(mount.path, tmp_path)
+    print(refused)
+    assert refused[False].total() < ROUNDS * ACTORS * OPERATIONS / 15
+    assert refused[True].total() < ROUNDS * ACTORS * OPERATIONS / 6
+    assert refused[True][errno.EDQUOT] + refused[True][errno.ENOSPC], "no disk quota ever filled"
     run("find", mount, "-mindepth", "1", "-delete")
     assert_empty(mount)
