@@ -8,7 +8,8 @@ import pytest
 
 from tests.agg.driver import Refused, aggregate, run
 from tests.device.stand_in import gpu_name
-from tests.support import assert_refused
+from tests.support import SPILLFS, assert_refused, commands
+from tests.support.caps import call_capped, capped
 
 TABLE = pa.table(
     {
@@ -58,11 +59,34 @@ def assert_refuses(words, *arguments, code=errno.EINVAL, **settings):
         ("", "max(wide)", "decimal256(50, 0)"),
         ("", "count(runs)", "run-end"),
         ("", "count(distinct nested)", "flat column"),
-        pytest.param("", "count(*)," * 10000 + "count(*)", "more than 10000", id="too-many"),
     ],
 )
 def test_a_bad_query(by, aggs, words):
     assert_refuses(words, TABLE, by, aggs)
+
+
+@pytest.mark.parametrize(
+    ("words", "query"),
+    [
+        ("more than 10000", {"aggs": "count(*)," * 10000 + "count(*)"}),
+        ("more than 10000", {"by": ",".join(f"k{number}" for number in range(10001))}),
+        ("too many partitions", {"by": "k", "mode": "partial", "partitions": 1 << 30}),
+    ],
+    ids=["aggregates", "keys", "partitions"],
+)
+def test_a_query_past_a_limit_is_refused_quickly(words, query):
+    call_capped(lambda: assert_refuses(words, TABLE, **query))
+
+
+def test_an_input_past_a_limit_is_refused_quickly(tmp_path):
+    deep = pa.int8()
+    for _ in range(64):
+        deep = pa.list_(deep)
+    for fields, words in ([deep], "nested over 64"), ([pa.null()] * 100_001, "over 100000 fields"):
+        path = tmp_path / "input.arrows"
+        path.write_bytes(pa.schema([("", kind) for kind in fields]).serialize())
+        result = commands.run(*capped(), SPILLFS, "agg", path, "--agg", "count(*)", check=False)
+        assert_refused(result, words)
 
 
 def test_a_long_list_of_columns_is_cut():
@@ -71,7 +95,6 @@ def test_a_long_list_of_columns_is_cut():
 
 def test_bad_options():
     assert_refuses("only states can be partitioned", TABLE, "k", partitions=2)
-    assert_refuses("too many partitions", TABLE, "k", mode="partial", partitions=1 << 30)
     assert_refuses("upgrade", TABLE, "k", flags=1 << 20)
     assert_refuses("the CPU cannot read", TABLE, "k", flags=2)
 

@@ -96,11 +96,11 @@ def save(path, data, form="file", batch_rows=None, **options):
     return path
 
 
-def transcode(source, form="stream", memory=0, columns=(), **options):
+def transcode(source, form="stream", memory=0, columns=(), launcher=(), **options):
     """`source` is a path, or bytes for a pipe. The result's stderr is text."""
     if isinstance(source, bytes):
         source, options["input"] = "-", source
-    result = run(TRANSCODE, source, form, memory, *columns, text=False, **options)
+    result = run(*launcher, TRANSCODE, source, form, memory, *columns, text=False, **options)
     result.stderr = result.stderr.decode(errors="replace")
     return result
 

@@ -10,13 +10,14 @@ import pyarrow.parquet
 import pytest
 
 from tests.arrow.tables import decode, encode, read, transcode
-from tests.support import assert_refused
+from tests.support import MIB, assert_refused, noise
+from tests.support.caps import capped
 
 NUMBERS = pa.table({"n": range(1000, 1100)})
 
 
 def refused(source, *words, **options):
-    assert_refused(transcode(source, check=False, **options), *words)
+    assert_refused(transcode(source, check=False, launcher=capped(), **options), *words)
 
 
 def patched(data, old, new):
@@ -96,6 +97,16 @@ def test_a_compressed_buffer_that_misstates_its_length(codec, magic, stated):
     refused(data, "damaged", f"states a length of {stated}")
 
 
+@pytest.mark.parametrize(("codec", "magic"), [("lz4", b"\x04\x22"), ("zstd", b"\x28\xb5")])
+def test_a_false_length_that_the_codec_could_reach_takes_no_such_memory(codec, magic):
+    data = encode(pa.table({"n": np.frombuffer(noise(MIB), np.uint8)}), compression=codec)
+    data = patched(data, struct.pack("<q", MIB) + magic, struct.pack("<q", 200 * MIB) + magic)
+    # Within --memory the stated length is believed, and beyond it goes to a mapped file.
+    launcher = capped(kind="data")
+    result = transcode(data, memory=16 * MIB, launcher=launcher, check=False)
+    assert_refused(result, "damaged", "holds fewer")
+
+
 def int32s(*values):
     return struct.pack(f"<{len(values)}i", *values)
 
@@ -148,7 +159,7 @@ def nested(depth):
 
 
 def test_limits():
-    assert transcode(nested(64)).stdout
+    assert transcode(nested(64), launcher=capped()).stdout
     refused(nested(65), "nested over 64")
     wide = pa.schema([("", pa.null())] * 100_001)
     refused(wide.serialize().to_pybytes(), "over 100000 fields")

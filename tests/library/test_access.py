@@ -116,7 +116,8 @@ def test_a_malformed_request_closes_that_connection_only(mount):
     assert_nothing_held(mount)
 
 
-def test_clients_past_the_limit_are_refused_until_some_leave(mount):
+def test_clients_past_the_limit_are_refused_until_some_leave(capped_mount):
+    mount = capped_mount
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard < 2048:
         pytest.skip("needs 2,048 descriptors")

@@ -10,6 +10,7 @@ import pytest
 import spillfs
 from tests.library.actors import assert_nothing_held, await_waiters, contents, in_background
 from tests.support import CHUNK, MIB, eventually, get_count, raises_errno, set_attr
+from tests.support.caps import call_capped
 from tests.support.files import in_parallel, put
 
 pytestmark = pytest.mark.concurrent
@@ -131,13 +132,18 @@ def test_the_default_timeout_is_the_mounts_wait(make_mount, actor):
         spillfs.acquire(read=[path])
 
 
-def test_what_cannot_fit_is_split_at_once_even_behind_a_lock(mount, actor):
+def test_what_cannot_fit_is_split_at_once_even_behind_a_lock(capped_mount, actor):
+    mount = capped_mount
     a, b, c = make(mount, share(mount, 2), *"abc")
     (huge,) = make(mount, 1 << 40, "huge")
     actor().hold(write=[(a, 0, 1)])
-    for ranges in [huge], [a, b, c], [(b, 0, 1)] * 1025:
-        with pytest.raises(spillfs.SplitAndRetry, match="ask for less"):
-            spillfs.acquire(read=ranges, timeout=3600)
+
+    def ask_for_too_much():
+        for ranges in [huge], [a, b, c], [(b, 0, 1)] * 1025:
+            with pytest.raises(spillfs.SplitAndRetry, match="ask for less"):
+                spillfs.acquire(read=ranges, timeout=3600)
+
+    call_capped(ask_for_too_much)
     spillfs.acquire(read=[b] * 5 + [(b, 1, 1)], timeout=0).release()
 
 
@@ -229,22 +235,36 @@ def test_a_signal_ends_a_wait(mount, actor):
     assert mount.status()["waiters"] == 0
 
 
-def test_one_process_can_hold_and_await_only_so_much(mount, actor):
-    free, taken = make(mount, 1, "free", "taken")
-    with spillfs.Buffer(free) as buffer:
-        held = [spillfs.acquire(read=[(buffer, 0, 0)] * 1024) for _ in range(16)]
-        with raises_errno(errno.EMFILE) as caught:
-            spillfs.acquire(read=[buffer])
-        assert "16384 views" in str(caught.value)
-        for views in held:
-            views.release()
+def test_one_process_can_hold_only_so_many_views(capped_mount):
+    (path,) = make(capped_mount, 1, "file")
+
+    def hold_too_many():
+        with spillfs.Buffer(path) as buffer:
+            held = [spillfs.acquire(read=[(buffer, 0, 0)] * 1024) for _ in range(16)]
+            with raises_errno(errno.EMFILE) as caught:
+                spillfs.acquire(read=[buffer])
+            assert "16384 views" in str(caught.value)
+            for views in held:
+                views.release()
+            assert contents(buffer) == b"\0"
+
+    call_capped(hold_too_many)
+
+
+def test_one_process_can_await_only_so_many_requests(capped_mount, actor):
+    free, taken = make(capped_mount, 1, "free", "taken")
     holder = actor()
     holder.hold(write=[taken])
-    with spillfs.Buffer(taken) as buffer:
-        waiters = [in_background(contents, buffer, timeout=60) for _ in range(256)]
-        await_waiters(mount, 256)
-        with raises_errno(errno.EUSERS):
-            spillfs.acquire(read=[buffer])
-        assert contents(free) == b"\0"
-        holder.release()
-        assert {waiter.result() for waiter in waiters} == {b"\0"}
+
+    def await_too_many():
+        threading.stack_size(MIB)
+        with spillfs.Buffer(taken) as buffer:
+            waiters = [in_background(contents, buffer, timeout=60) for _ in range(256)]
+            await_waiters(capped_mount, 256)
+            with raises_errno(errno.EUSERS):
+                spillfs.acquire(read=[buffer])
+            assert contents(free) == b"\0"
+            holder.release()
+            assert {waiter.result() for waiter in waiters} == {b"\0"}
+
+    call_capped(await_too_many, memory=384 * MIB)

@@ -14,6 +14,7 @@ import pytest
 from tests.device.stand_in import gpu_name
 from tests.qr.cases import assert_close, assert_is_qr, random_matrix
 from tests.support import REPO, SPILLFS, assert_refused, eventually, run
+from tests.support.caps import capped
 
 FIXTURE = REPO / "tests" / "fixtures" / "factors-v1"
 
@@ -24,15 +25,16 @@ def in_own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def refused(cli, tmp_path):
+def refused(tmp_path):
     """Runs a command that must fail with these words, and leave every file as it was."""
 
     def contents():
         return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
 
-    def check(command, *words, status=1):
+    def check(command, *words, status=1, launcher=()):
         before = contents()
-        assert_refused(cli(*command.split(), check=False), *words, status=status)
+        result = run(*launcher, SPILLFS, *command.split(), check=False)
+        assert_refused(result, *words, status=status)
         assert contents() == before
 
     return check
@@ -141,7 +143,7 @@ def test_factors_of_version_1_still_open(solver):
 def test_bad_manifests(refused, tmp_path, change, words):
     manifest = shutil.copytree(FIXTURE, tmp_path / "f") / "factors.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
-    refused("ormqr f f/a.npy -o out.npy", "factors.json", words)
+    refused("ormqr f f/a.npy -o out.npy", "factors.json", words, launcher=capped())
 
 
 def test_missing_and_truncated_factors(refused):
@@ -179,12 +181,31 @@ def test_unsupported_arrays(refused, array, words):
     refused("lq a.npy --l l.npy", "a.npy", words)
 
 
+@pytest.mark.parametrize(
+    ("shape", "words"),
+    [
+        ((2**40 + 1, 0), "limit of 2^40"),
+        ((2**32, 2**32), "limit of 2^56"),
+        ((2**26, 2**26), "truncated"),
+    ],
+)
+def test_a_huge_shape_is_refused_quickly(refused, shape, words):
+    write_npy("a.npy", f"{{'descr':'<f8','fortran_order':False,'shape':{shape}}}")
+    refused("qr a.npy --r r.npy", "a.npy", words, launcher=capped())
+
+
+def test_a_huge_header_is_refused_unread():
+    with open("a.npy", "wb") as file:
+        file.write(b"\x93NUMPY\2\0" + struct.pack("<I", 2**31))
+        file.truncate(2**32)
+    assert_refused(run(*capped(), SPILLFS, "qr", "a.npy", check=False), "limit of 128 KiB")
+
+
 def test_other_files(refused, tmp_path):
     np.savez("a.npz", np.eye(2))
     (tmp_path / "a.csv").write_text("1,2\n3,4\n")
     (tmp_path / "empty.npy").touch()
     os.mkfifo("pipe")
-    write_npy("huge.npy", "{'descr':'<f8','fortran_order':False,'shape':(4294967296,4294967296)}")
     write_npy("odd.npy", "{'descr':'\x1b[2J','fortran_order':False,'shape':(0,0)}")
     refused("qr a.npz", ".npz")
     refused("qr a.csv", "not an .npy")
@@ -192,7 +213,6 @@ def test_other_files(refused, tmp_path):
     refused("qr pipe", "regular file")
     refused("qr .", "directory")
     refused("qr absent.npy", "absent.npy", "No such file")
-    refused("qr huge.npy", "limit")
     refused("qr odd.npy", "damaged")
 
 
