@@ -233,3 +233,25 @@ def test_a_catalog_that_has_seen_every_kind_of_change_is_sound(mount, cli):
         mount.umount()
         cli("check", mount.state)
         mount.start()
+
+
+def test_no_healthy_catalog_is_taken_for_damaged(mount, cli):
+    """Grows and shrinks LMDB's trees, with long keys, overflow pages and a long free list."""
+    rng = random.Random(5)
+    paths = []
+    for round_number in range(60 if SOAK else 6):
+        for number in range(rng.choice([10, 400, 1500])):
+            path = mount / f"{round_number}-{number}".ljust(rng.choice([1, 40, 255]), "x")
+            path.touch()
+            paths.append(path)
+        for path in rng.sample(paths, min(len(paths), 50)):
+            os.setxattr(path, "user.note", bytes(rng.choice([1, 1900, 5000, 60_000])))
+        if rng.random() < 0.5:
+            rng.shuffle(paths)
+        for _ in range(int(len(paths) * rng.choice([0.1, 0.6, 1]))):
+            paths.pop().unlink()
+            if rng.random() < 0.005:
+                sync(mount)
+        mount.umount()
+        cli("check", mount.state)
+        assert set(mount.start().path.glob("[0-9]*")) == set(paths)
