@@ -69,22 +69,32 @@ int64_t task_hold(struct task *task, struct node *node, struct wait *wait)
     return node->buffer ? add_hold(task, (struct hold){0}, node->buffer, wait) : -EINVAL;
 }
 
+/* Without memory the dump is given up, where it would otherwise lack a file. */
+static void *needed(struct task *task, void *allocation)
+{
+    if (!allocation && !task->error)
+        task->error = -ENOMEM;
+    return allocation;
+}
+
 /* Below the mountpoint, with no leading slash; NULL if it has no name. */
-static char *current_path(struct fs *fs, uint64_t inode)
+static char *current_path(struct fs *fs, struct task *task, uint64_t inode)
 {
     char path[PATH_MAX];
-    node_describe(fs->catalog, inode, path, sizeof path);
-    return path[0] == '/' && path[1] ? strdup(path + 1) : NULL;
+    int err = catalog_path(fs->catalog, inode, path, sizeof path);
+    if (err && err != -ENOENT && err != -ENAMETOOLONG && !task->error)
+        task->error = err;
+    return !err && path[1] ? needed(task, strdup(path + 1)) : NULL;
 }
 
 /* The path that it had when the task began, before the task moved directories above it. */
 static char *original_path(struct fs *fs, struct task *task, uint64_t inode)
 {
-    char *path = current_path(fs, inode);
+    char *path = current_path(fs, task, inode);
     const char *origin = NULL, *rest = path;
     struct moved_directory *moved;
     list_for_each (moved, &task->moved_directories, link) {
-        char *now = path ? current_path(fs, moved->inode) : NULL;
+        char *now = path ? current_path(fs, task, moved->inode) : NULL;
         const char *below = now ? lore_path_within(path, now) : NULL;
         if (below && below > rest) {
             origin = moved->path;
@@ -96,12 +106,12 @@ static char *original_path(struct fs *fs, struct task *task, uint64_t inode)
         return path;
     char *original = text_format("%s%s%s", origin, *rest ? "/" : "", rest);
     free(path);
-    return original;
+    return needed(task, original);
 }
 
 static void note_moved_directory(struct fs *fs, struct task *task, uint64_t inode)
 {
-    struct moved_directory *moved = calloc(1, sizeof *moved);
+    struct moved_directory *moved = needed(task, calloc(1, sizeof *moved));
     if (!moved || !(moved->path = original_path(fs, task, inode))) {
         free(moved);
         return;
@@ -112,7 +122,7 @@ static void note_moved_directory(struct fs *fs, struct task *task, uint64_t inod
 
 static void note_parent(struct fs *fs, struct task *task, uint64_t inode)
 {
-    char *path = current_path(fs, inode), *slash = path ? strrchr(path, '/') : NULL;
+    char *path = current_path(fs, task, inode), *slash = path ? strrchr(path, '/') : NULL;
     if (slash)
         *slash = '\0';
     if (!task->noted_directories)
@@ -152,7 +162,7 @@ static struct touched *add_touched(struct task *task, uint64_t inode)
             return touched;
     }
     free(touched);
-    task->error = -EMFILE;
+    task->error = task->touched.count < 4 * MAX_FILES ? -ENOMEM : -EMFILE;
     return NULL;
 }
 
@@ -194,7 +204,7 @@ static void freeze_output(struct fs *fs, struct task *task, const struct touched
     struct inode_record record = node_record(fs, node, NULL);
     struct hold hold = {.role = LORE_ROLE_OUTPUT, .mode = record.mode};
     if (may_read(task, &record) || touched->read)
-        hold.path = current_path(fs, node->inode);
+        hold.path = current_path(fs, task, node->inode);
     if (hold.path)
         add_hold(task, hold, node->buffer, wait);
     node_release(fs, node);
@@ -204,7 +214,7 @@ static bool moved_with_directory(struct fs *fs, struct task *task, const struct 
 {
     if (touched->input < 0 || list_empty(&task->moved_directories))
         return false;
-    char *path = current_path(fs, touched->inode);
+    char *path = current_path(fs, task, touched->inode);
     bool moved = path && strcmp(path, task->holds[touched->input].path) != 0;
     free(path);
     return moved;
@@ -224,11 +234,14 @@ int task_freeze_outputs(struct fs *fs, struct task *task, struct wait *wait)
     task_thaw_outputs(task);
     struct moved_directory *moved;
     list_for_each (moved, &task->moved_directories, link) {
-        add_hold(task, (struct hold){.role = LORE_ROLE_MOVED_FROM, .path = strdup(moved->path)},
-                 NULL, NULL);
-        add_hold(task,
-                 (struct hold){.role = LORE_ROLE_MOVED_TO, .path = current_path(fs, moved->inode)},
-                 NULL, NULL);
+        add_hold(
+            task,
+            (struct hold){.role = LORE_ROLE_MOVED_FROM, .path = needed(task, strdup(moved->path))},
+            NULL, NULL);
+        add_hold(
+            task,
+            (struct hold){.role = LORE_ROLE_MOVED_TO, .path = current_path(fs, task, moved->inode)},
+            NULL, NULL);
     }
     size_t position = 0;
     for (struct touched *touched; (touched = idmap_next(&task->touched, &position));)
