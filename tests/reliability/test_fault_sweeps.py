@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import os
 
 import pytest
@@ -11,7 +12,7 @@ from tests.library.actors import assert_nothing_held
 from tests.lore import dumps
 from tests.reliability import script
 from tests.reliability.promises import Promises, spliced
-from tests.support import CHUNK, MIB, eventually, noise, raises_errno, run, set_attr
+from tests.support import CHUNK, MIB, SOAK, eventually, noise, raises_errno, run, set_attr
 from tests.support.faults import Action, Site
 from tests.support.files import (
     Mapping,
@@ -194,12 +195,21 @@ def test_a_fault_in_a_view_or_a_quota_leaves_nothing_held(make_faulty_mount, sit
 
 
 DUMP_SITES = [site for site in FAILING_SITES if site != Site.DISK_FALLOCATE]
-DUMP_STRIDES = {Site.ALLOCATE: 23, Site.COMMIT: 9, Site.SYNC: 3, Site.HOST_WRITE: 2}
+DUMP_STRIDES = {Site.COMMIT: 9, Site.SYNC: 3, Site.HOST_WRITE: 2}
 # Copies both inputs and then changes them, so that their snapshots have bytes to preserve.
 TASK = """set -e
 cat spilled resident > out
 printf changed 1<> spilled
 printf changed 1<> resident"""
+
+
+def dump_steps(site, lasting):
+    if site != Site.ALLOCATE:
+        return script.steps(DUMP_STRIDES.get(site, 1))
+    if lasting:
+        return itertools.count(1, 3 if SOAK else 29)
+    # The first allocations note the task's files, and none may go missing unnoticed.
+    return itertools.chain(range(1, 32), itertools.count(32, 3 if SOAK else 47))
 
 
 def assert_dump_is_whole(dump, inputs, succeeded):
@@ -218,7 +228,7 @@ def test_a_dump_is_whole_or_absent_and_says_so(make_faulty_mount, site, lasting)
     mount, faults = make_faulty_mount("--wait", "2s")
     inputs = {"spilled": noise(CHUNK + 5000), "resident": noise(200_000, 1)}
     errors = 0
-    for nth in script.steps(DUMP_STRIDES.get(site, 1)):
+    for nth in dump_steps(site, lasting):
         print(f"failing call {nth}")
         put(mount / "spilled", inputs["spilled"], tier="disk")
         put(mount / "resident", inputs["resident"])
@@ -226,11 +236,11 @@ def test_a_dump_is_whole_or_absent_and_says_so(make_faulty_mount, site, lasting)
             task = dumps.lore_run(mount, TASK, "--select", "7[3]", check=False)
         print(task.stderr)
         dumped = "dumped to" in task.stderr
-        assert dumps.place(mount).exists() == dumped
-        if dumped:
+        assert dumped or "spillfs: " in task.stderr, "the dump was dropped in silence"
+        if dumped or dumps.place(mount).exists():
+            # A lasting fault may also stop a dump that failed to sync from being taken back.
+            assert dumped or lasting
             assert_dump_is_whole(dumps.place(mount), inputs, task.returncode == 0)
-        else:
-            assert "spillfs: " in task.stderr, "the dump was dropped in silence"
         if task.returncode or not dumped:
             assert faults.fired(site)
             errors += 1
