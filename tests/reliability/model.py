@@ -6,10 +6,11 @@ import errno
 import json
 import os
 import random
+import time
 
 import spillfs
 from tests.reliability.promises import is_mixture
-from tests.support import CHUNK, MIB, compressible, noise, run, set_attr, spillfs_cli
+from tests.support import CHUNK, MIB, compressible, get_attr, noise, run, set_attr, spillfs_cli
 from tests.support.files import (
     RENAME_EXCHANGE,
     Mapping,
@@ -27,6 +28,8 @@ LARGEST = 5 * MIB
 POOL = noise(3 * MIB) + compressible(3 * MIB) + bytes(3 * MIB)
 # Unaligned, so that neighbours change the same chunks at the same time.
 STRIPE = MIB + 4321
+# Seconds. What cannot fit must be refused, and not left to wait for a timeout.
+PATIENCE = 25
 
 WEIGHTS = {
     "write": 8,
@@ -63,6 +66,12 @@ def disk_usage(mount, folder):
     return tenant["tiers"]["disk"]
 
 
+def make_readable(path):
+    """An open that must be a view needs room. Any other read works on a full disk."""
+    if get_attr(path, "access") == "view":
+        set_attr(path, "access", "auto")
+
+
 class Actor:
     """Owns the folder named by its number, and one stripe of the file that all actors share."""
 
@@ -80,13 +89,17 @@ class Actor:
         for name in self.rng.choices(list(weights), list(weights.values()), k=count):
             real, model = self.pick()
             self.history.append(f"{name} {real.name}")
+            started = time.monotonic()
             try:
                 getattr(self, name)(real, model)
             except Exception as error:
                 # Views compete for the pin budget. A refusal must change nothing.
-                if getattr(error, "errno", None) not in allowed or name == "read":
+                if getattr(error, "errno", None) not in allowed or (
+                    name == "read" and get_attr(real, "access") != "view"
+                ):
                     raise AssertionError(f"actor {self.number}: {self.history[-12:]}") from error
                 refused[error.errno] += 1
+            assert time.monotonic() - started < PATIENCE, f"{self.history[-1]} waited in vain"
         return refused
 
     def pick(self):
@@ -139,6 +152,7 @@ class Actor:
                 punch(fd, offset, size)
         except OSError:
             # Zeroing the ends of the range takes room, so a refusal may come partway.
+            make_readable(real)
             found = real.read_bytes()
             assert is_mixture(found, before, model.read_bytes())
             write_at(model, 0, found)

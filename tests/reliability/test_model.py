@@ -8,7 +8,7 @@ import os
 
 import pytest
 
-from tests.reliability.model import STRIPE, Actor, disk_usage
+from tests.reliability.model import STRIPE, Actor, disk_usage, make_readable
 from tests.support import SOAK, run, set_attr
 from tests.support.files import (
     assert_empty,
@@ -68,6 +68,9 @@ def test_random_work_matches_a_plain_folder(make_mount, tmp_path, seed):
                 assert disk["peak"] <= disk["quota"], f"{folder} passed its disk quota"
             mount.verify()
             assert_ledger_covers_the_kernel(mount)
+            if tight:
+                for path in mount.path.glob("*/*"):
+                    make_readable(path)
             if turn % 4 == 1:
                 mount.kill()
                 mount.start()
