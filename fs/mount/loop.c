@@ -208,6 +208,12 @@ static void wake_waiters(struct fs *fs)
     pthread_cond_broadcast(&fs->changed);
 }
 
+static bool refuse(struct fs *fs, uint64_t unique, int error)
+{
+    struct fuse_out_header reply = {sizeof reply, error, unique};
+    return write(fs->device, &reply, sizeof reply) > 0;
+}
+
 static void interrupt(struct request_loop *loop, const struct fuse_in_header *header)
 {
     uint64_t unique = ((const struct fuse_interrupt_in *)(header + 1))->unique;
@@ -217,12 +223,15 @@ static void interrupt(struct request_loop *loop, const struct fuse_in_header *he
     list_for_each (worker, &loop->workers, link)
         if (worker->unique == unique)
             worker->wait.cancelled = found = true;
+    bool just_read = loop->listening; /* perhaps, by a thread that has yet to say so */
     pthread_mutex_unlock(&loop->lock);
-    /* Its request has either ended, or is in another thread's hands: the kernel then asks again. */
-    struct fuse_out_header again = {sizeof again, -EAGAIN, header->unique};
+    /* The kernel asks again after EAGAIN, ahead of all else, so that must not go on for ever. It
+     * ignores a reply to a request that has ended. */
     if (found)
         wake_waiters(loop->fs);
-    else if (write(loop->fs->device, &again, sizeof again) > 0)
+    else if (!just_read)
+        refuse(loop->fs, unique, -EINTR);
+    else if (refuse(loop->fs, header->unique, -EAGAIN))
         sched_yield();
 }
 
@@ -262,6 +271,9 @@ static void dispatch(struct worker *worker)
         header->opcode = FUSE_CREATE;
     if (opcode == FUSE_INTERRUPT)
         interrupt(worker->loop, header);
+    /* We implement nothing newer, and a libfuse 3.18 built without statx never answers that. */
+    else if (opcode > OPCODE_TMPFILE)
+        refuse(fs, header->unique, -ENOSYS);
     else
         fuse_session_process_buf(fs->session,
                                  &(struct fuse_buf){.size = worker->size, .mem = worker->memory});
