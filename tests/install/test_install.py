@@ -1,5 +1,6 @@
 """What `make install` puts in place works from there."""
 
+import os
 import re
 import shlex
 import shutil
@@ -60,7 +61,8 @@ def test_a_program_builds_with_pkg_config(prefix, mount, tmp_path, compiler):
     )
     run(*compiler, "-Wall", "-Werror", *cflags, "-c", "-", "-o", tmp_path / "o", input=PROGRAM)
     run("cc", tmp_path / "o", "-o", tmp_path / "program", *libs)
-    run(tmp_path / "program", mount / "buffer", env=found)
+    runtime = {"LD_PRELOAD": os.environ.get("SPILLFS_SANITIZER", "")}
+    run(tmp_path / "program", mount / "buffer", env=found | runtime)
     assert (mount / "buffer").read_bytes() == bytes(4096)
 
 
