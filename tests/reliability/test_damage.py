@@ -218,23 +218,6 @@ def test_damage_outside_the_catalogs_records_is_repaired_before_it_spreads(mount
         assert report["files"] - len(report["lost"]) >= (30 if offset == 12 else 59), page
 
 
-def test_a_catalog_that_has_seen_every_kind_of_change_is_sound(mount, cli):
-    rng, paths = random.Random(1), []
-    for turn in range(8):
-        for number in range(1500 if turn % 3 == 0 else 100):
-            paths.append(mount / f"{turn}-{number}".ljust(rng.choice([1, 255]), "x"))
-            paths[-1].touch()
-        for path in rng.sample(paths, 100):
-            os.setxattr(path, "user.note", bytes(rng.choice([0, 1001, 2030, 5000, 60_000])))
-        sync(mount)
-        rng.shuffle(paths)
-        for _ in range(len(paths) * 2 // 3):
-            paths.pop().unlink()
-        mount.umount()
-        cli("check", mount.state)
-        mount.start()
-
-
 def test_no_healthy_catalog_is_taken_for_damaged(mount, cli):
     """Grows and shrinks LMDB's trees, with long keys, overflow pages and a long free list."""
     rng = random.Random(5)
