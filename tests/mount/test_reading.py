@@ -10,6 +10,9 @@ from tests.support import CHUNK, KIB, MIB, compressible, eventually, get_count, 
 from tests.support.faults import Site
 from tests.support.files import assert_same, opened, put, spill
 
+# On an older libfuse, the kernel's own read-ahead would choose the requests.
+UNCACHED = os.O_RDWR | os.O_DIRECT
+
 
 def fill_host_tier(mount):
     put(mount / "ballast", noise(mount.tier("host")["quota"], 9))
@@ -29,7 +32,7 @@ def test_large_reads_at_any_offset(mount, content):
     spill(path)
     fill_host_tier(mount)
     rng = random.Random(1)
-    with opened(path) as fd:
+    with opened(path, UNCACHED) as fd:
         for _ in range(150):
             unit = rng.choice([1, 4 * KIB, 128 * KIB])
             offset = rng.randrange(len(data)) // unit * unit
@@ -43,7 +46,7 @@ def test_a_read_of_several_frames_is_one_transfer(make_faulty_mount):
     data = put(mount / "file", noise(2 * CHUNK), tier="disk")
     fill_host_tier(mount)
     before = faults.calls(Site.DISK_READ)
-    with opened(mount / "file") as fd:
+    with opened(mount / "file", UNCACHED) as fd:
         assert_same(os.pread(fd, 300 * KIB, MIB + 5), data[MIB + 5 :][: 300 * KIB])
     assert faults.calls(Site.DISK_READ) == before + 1
     assert get_count(mount / "file", "host_bytes") == 0
@@ -51,7 +54,7 @@ def test_a_read_of_several_frames_is_one_transfer(make_faulty_mount):
 
 def test_a_scan_in_small_reads_gets_its_next_chunk_just_in_time(mount):
     put(mount / "file", noise(4 * CHUNK), tier="disk")
-    with opened(mount / "file") as fd:
+    with opened(mount / "file", UNCACHED) as fd:
         for _ in range(CHUNK * 3 // 4 // (8 * KIB)):
             os.read(fd, 8 * KIB)
         assert get_count(fd, "host_bytes") == CHUNK
@@ -67,7 +70,7 @@ def test_a_merge_unspills_each_chunk_once(mount, inputs):
     for path in paths:
         put(path, data, tier="disk")
     with contextlib.ExitStack() as stack:
-        files = [stack.enter_context(opened(path)) for path in paths]
+        files = [stack.enter_context(opened(path, UNCACHED)) for path in paths]
         burst, block = CHUNK - 128 * KIB, 64 * KIB
         for start in range(0, len(data), burst):
             for fd in files:
