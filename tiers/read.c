@@ -10,6 +10,7 @@
 #define MISSES_TO_UNSPILL 4
 #define MISS_MEMORY_TICKS 8
 #define MAX_READ_AHEAD 16
+#define MAX_SCANS_STARTING 32 /* a longer row of first steps is one reader of small files */
 #define CROWDED_BYTES (8 * CHUNK_BYTES)
 
 /* The part of a read that lies in one chunk. */
@@ -187,7 +188,7 @@ static void count_rivals(struct tiers *tiers, struct read_cursor *cursor)
 {
     uint32_t step = ++tiers->scan_steps;
     uint32_t seen = cursor->last_step ? step - cursor->last_step - 1 : tiers->scans_starting;
-    tiers->scans_starting = cursor->last_step ? 0 : tiers->scans_starting + 1;
+    tiers->scans_starting = cursor->last_step ? 0 : (uint32_t)min_u64(seen + 1, MAX_SCANS_STARTING);
     cursor->rivals = (uint32_t)max_u64(seen, cursor->rivals * UINT64_C(3) / 4);
     cursor->last_step = step;
 }
