@@ -382,7 +382,6 @@ void device_uncharge(struct tiers *tiers, uint64_t bytes)
     usage->used -= bytes;
     usage->pinned -= bytes;
     engine_wake(tiers);
-    engine_wake(tiers);
 }
 
 static const char *buffer_mismatch(const struct device_buffer *device)

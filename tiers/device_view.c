@@ -134,7 +134,6 @@ void device_view_release(struct view *view)
     free(view->device);
     view->device = NULL;
     engine_wake(tiers);
-    engine_wake(tiers);
 }
 
 /* Layout. All of it runs under the buffer's claim. */
